@@ -1,0 +1,1 @@
+"""Benchmarks: the suites, the peers, the timer, tables and plots."""

@@ -1,0 +1,1 @@
+"""Compile a kernel once, and keep it in memory and on disk."""
