@@ -1,0 +1,128 @@
+"""A note's CuTe DSL port: compiled once for each specialisation, then called with bare tensors."""
+
+import importlib.util
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cutegemm.lab.kernel import Kernel, Predict, sm_count
+from cutegemm.lab.note import LabError, Note, Spec
+from cutegemm.lab.operands import Launch
+from cutegemm.lab.store import cached
+
+TENSORS = ("a", "b", "c", "bias", "out")
+TYPES = {
+    torch.float32: "Float32",
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.float8_e4m3fn: "Float8E4M3FN",
+    torch.float8_e5m2: "Float8E5M2",
+}
+ALIGNMENT = 16  # bytes
+
+
+def require_dsl() -> None:
+    """Explain a missing DSL, which otherwise shows as "No module named 'cutlass.cute'"."""
+    found = importlib.util.find_spec("cutlass")
+    if found is None or found.origin is None:
+        folder = " `import cutlass` finds only a folder of that name, such as the C++ submodule."
+        raise ImportError(
+            f"The CuTe DSL is not installed.{folder if found else ''} "
+            'Run: pip install "nvidia-cutlass-dsl[cu13]==4.8.1"'
+        )
+
+
+class Dsl(Kernel):
+    """A `@cute.jit` function, whose parameters are filled by name.
+
+    It may take the tensors a, b, c, bias and out (c and bias are None where the case has none),
+    `stream`, and as Constexpr `activation`, `sm_count` and any of the note's flags and settings.
+    Shapes are compile-time constants unless `dynamic` is set.
+    """
+
+    language = "DSL"
+
+    def __init__(
+        self,
+        note: Note,
+        entry: Callable[..., None],
+        predict: Predict | None = None,
+        dynamic: bool = False,
+    ) -> None:
+        super().__init__(note, Path(inspect.getfile(inspect.unwrap(entry))).resolve(), predict)
+        self._entry, self._dynamic = entry, dynamic
+        self._parameters = list(inspect.signature(entry).parameters)
+
+    def binary(self, spec: Spec) -> Path:
+        import cutlass
+        from cutlass import cute
+
+        arguments = self._arguments(spec)
+
+        def fill(folder: Path) -> None:
+            options = f"--enable-tvm-ffi --gpu-arch {self.arch} --generate-line-info"
+            options += f" --keep-cubin --keep-ptx --dump-dir '{folder}'"
+            compiled = cute.compile(self._entry, *arguments.values(), options=options)
+            compiled.export_to_c(str(folder / "kernel.o"), "launch")
+            for suffix in (".cubin", ".ptx"):
+                next(folder.glob(f"*{suffix}")).rename(folder / f"kernel{suffix}")
+
+        # The port may import its neighbours, and its line information holds its path.
+        neighbours = sorted(self.source.parent.glob("*.py"))
+        texts = [path.read_bytes() for path in (Path(__file__), *neighbours)]
+        shape = None if self._dynamic else spec.case.shape
+        inputs = [cutlass.__version__, self.source, self._entry.__name__, str(spec), shape]
+        inputs += [sm_count(), *texts]
+        return cached(f"{self.source.stem}-{self.arch}", inputs, fill) / "kernel.cubin"
+
+    def load(self, spec: Spec) -> Launch:
+        from cutlass import cute
+
+        path = self.binary(spec).with_suffix(".o")
+        function = cute.runtime.load_module(str(path), enable_tvm_ffi=True).launch
+        # Constants are compiled in, and the stream is torch's current one: only tensors remain.
+        names = [name for name in self._parameters if name in TENSORS]
+        return lambda x: function(*(getattr(x, name) for name in names))
+
+    def _arguments(self, spec: Spec) -> dict[str, Any]:
+        """Stand-ins for the entry's arguments: types and shapes with no data behind them."""
+        import cutlass
+        from cutlass import cute
+
+        def convert(value: object) -> Any:
+            return getattr(cutlass, TYPES[value]) if isinstance(value, torch.dtype) else value
+
+        def tensor(dtype: torch.dtype, *shape: Any) -> Any:
+            row_major = tuple(reversed(range(len(shape))))
+            return cute.runtime.make_fake_compact_tensor(
+                convert(dtype), shape, stride_order=row_major, assumed_align=ALIGNMENT
+            )
+
+        case = spec.case
+        a_type, b_type, out_type = case.types
+        m, n, k = case.shape
+        if self._dynamic:
+            n_step = ALIGNMENT // out_type.itemsize
+            k_step = ALIGNMENT // min(a_type.itemsize, b_type.itemsize)
+            if n % n_step or k % k_step:
+                raise LabError(f"N={n} and K={k} must be multiples of {n_step} and {k_step}")
+            m, n, k = (cute.sym_int(divisibility=step) for step in (1, n_step, k_step))
+        offered = {
+            "a": tensor(a_type, m, k),
+            "b": tensor(b_type, n, k),
+            "c": tensor(out_type, m, n) if case.c else None,
+            "bias": tensor(out_type, n) if case.bias else None,
+            "out": tensor(out_type, m, n),
+            "stream": cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True),
+            "activation": case.activation,
+            "sm_count": sm_count(),
+            **{name: convert(value) for name, value in spec.settings.items()},
+        }
+        if unknown := [name for name in self._parameters if name not in offered]:
+            raise LabError(
+                f"{self._entry.__name__}() takes {unknown[0]!r}: use only {', '.join(offered)}"
+            )
+        return {name: offered[name] for name in self._parameters}

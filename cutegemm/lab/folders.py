@@ -1,0 +1,15 @@
+"""Where the notes are in a checkout, and what their scripts are called."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def note_folders(root: Path = ROOT) -> list[Path]:
+    return sorted(path for path in root.glob("[0-9][0-9]-*") if any(path.glob("*.py")))
+
+
+def scripts(folder: Path) -> dict[str, Path]:
+    """The two scripts of a note: 03-tiled-mma has tiled_mma.py and cutedsl_tiled_mma.py."""
+    name = folder.name.partition("-")[2].replace("-", "_")
+    return {"cpp": folder / f"{name}.py", "dsl": folder / f"cutedsl_{name}.py"}

@@ -1,0 +1,107 @@
+"""Build a `.cu` file into a shared library, on first use."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from cutegemm.lab.note import LabError
+from cutegemm.lab.store import cached
+
+LAB = Path(__file__).resolve().parent
+OPTIONS = (
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",  # CuTe's device-side asserts cost registers, and serialise wgmma
+    "--expt-relaxed-constexpr",
+    "--generate-line-info",
+    "--shared",
+    # Several builds of one file share a process, and each must keep its own kernels and statics.
+    "-Xcompiler=-fPIC,-fno-gnu-unique",
+    "-Xlinker=-Bsymbolic",
+)
+
+
+def find_nvcc() -> str:
+    """nvcc: under CUDA_HOME if that is set, else on PATH."""
+    home = os.environ.get("CUDA_HOME")
+    nvcc = (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc")
+    if not nvcc:
+        raise LabError(
+            "The C++ kernels need nvcc, which is neither on PATH nor under CUDA_HOME. Install the "
+            "CUDA toolkit, or run this note's cutedsl_*.py: the DSL needs no nvcc."
+        )
+    return nvcc
+
+
+def find_headers() -> Path:
+    """CuTe's headers: the cutlass/ submodule where it is checked out, else NVIDIA's wheel."""
+    places = [LAB.parent.parent / "cutlass" / "include"]
+    wheel = importlib.util.find_spec("cutlass_library")
+    if wheel is not None and wheel.origin is not None:
+        places.append(Path(wheel.origin).parent / "source" / "include")
+    for place in places:
+        if (place / "cute" / "tensor.hpp").is_file():
+            return place
+    raise LabError(
+        "The C++ kernels need CuTe's headers: pip install nvidia-cutlass==4.2.0.0, "
+        "or check out cutlass/ with `make update`."
+    )
+
+
+def compile_library(source: Path, arch: str, macros: Mapping[str, str]) -> Path:
+    """The library built from `source`. lab.cuh defines those `macros` that the source mentions."""
+    nvcc, headers = find_nvcc(), find_headers()
+    texts = _local_sources(source)
+    words = set(re.findall(r"\w+", " ".join(t for p, t in texts.items() if p.parent != LAB)))
+    settings = "".join(f"#define {name} {macros[name]}\n" for name in sorted(words & set(macros)))
+    command = [nvcc, *OPTIONS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"]
+    command += [f"-I{headers}", f"-I{LAB}", str(source)]
+
+    def fill(folder: Path) -> None:
+        print(f"Compiling {source.name} for {arch} (first use only)", file=sys.stderr, flush=True)
+        (folder / "lab_settings.h").write_text(settings)
+        done = subprocess.run(
+            [*command, f"-I{folder}", "-o", str(folder / "kernel.so")],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise LabError(f"nvcc could not build {source} for {arch}:\n{settings}{done.stdout}")
+        print(done.stdout, end="", file=sys.stderr)  # warnings
+
+    release = (headers / "cutlass" / "version.h").read_text()
+    inputs = [command, _version(nvcc), release, settings, *texts.values()]
+    return cached(f"{source.stem}-{arch}", inputs, fill) / "kernel.so"
+
+
+def build(source: str | Path, arch: str = "sm_90a") -> ctypes.CDLL:
+    """Build and load a file that is no GEMM, to call its `extern "C"` host functions."""
+    try:
+        return ctypes.CDLL(str(compile_library(Path(source).resolve(), arch, {})))
+    except LabError as error:
+        sys.exit(f"error: {error}")
+
+
+@functools.cache
+def _version(nvcc: str) -> str:
+    return subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+
+
+def _local_sources(source: Path) -> dict[Path, str]:
+    """The text of `source` and of every header of ours that it reaches."""
+    texts, queue = {}, [source]
+    while queue:
+        path = queue.pop()
+        texts[path] = path.read_text(encoding="utf-8")
+        for name in re.findall(r'#\s*include\s*"([^"]+)"', texts[path]):
+            headers = (path.parent / name, LAB / name)
+            queue += [h.resolve() for h in headers if h.is_file() and h.resolve() not in texts]
+    return texts

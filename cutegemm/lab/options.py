@@ -1,0 +1,70 @@
+"""A note's command line: the options that all notes share, and its own flags."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cutegemm.lab.kernel import HOPPER_ARCH
+from cutegemm.lab.note import Note, Spec
+
+
+@dataclass(frozen=True)
+class Options:
+    specs: list[Spec]
+    arch: str | None  # compile for this architecture, and run nothing
+    timed: bool
+
+
+def parse_options(note: Note, argv: Sequence[str] | None, prog: str | None = None) -> Options:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description="Compile this note's kernel, check it against cuBLAS and time it.",
+        allow_abbrev=False,
+    )
+    for name, flag in note.flags.items():
+        default = int(flag.default) if isinstance(flag.default, bool) else flag.default
+        parser.add_argument(
+            "--" + name.replace("_", "-"),
+            type=type(default),
+            choices=(0, 1) if isinstance(flag.default, bool) else flag.choices,
+            help=f"{flag.help} (default: {default})".replace("%", "%%"),
+        )
+    numbers = range(1, len(note.cases) + 1)
+    parser.add_argument("--case", type=int, choices=numbers, help="run this case alone")
+    parser.add_argument(
+        "--shape",
+        type=int,
+        nargs=3,
+        metavar=("M", "N", "K"),
+        help="run one case (--case, or the last) at this shape",
+    )
+    parser.add_argument("--arch", help="compile for an architecture, such as sm_80; run nothing")
+    parser.add_argument("--no-time", action="store_true", help="check, but do not time")
+    args = parser.parse_args(argv)
+
+    if args.arch is not None:
+        if not re.fullmatch(r"sm_\d+[af]?", args.arch) or capability(args.arch) < 80:
+            parser.error(f"--arch takes sm_80 or later, such as {HOPPER_ARCH}, not {args.arch!r}")
+        if note.hopper and args.arch != HOPPER_ARCH:
+            parser.error(f"this note's instructions exist on {HOPPER_ARCH} alone")
+    chosen = {
+        name: type(flag.default)(getattr(args, name))
+        for name, flag in note.flags.items()
+        if getattr(args, name) is not None
+    }
+    cases = [note.cases[args.case - 1]] if args.case else note.cases
+    try:
+        if args.shape:
+            m, n, k = args.shape
+            cases = [replace(cases[-1], m=m, n=n, k=k)]
+            if max(m * n, m * k, n * k) >= 2**31:
+                raise ValueError("the notes index with 32 bits: keep matrices below 2^31 elements")
+        return Options([note.spec(case, chosen) for case in cases], args.arch, not args.no_time)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def capability(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(arch.removeprefix("sm_").rstrip("af"))

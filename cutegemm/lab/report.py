@@ -1,0 +1,75 @@
+"""The lines that a note's script prints."""
+
+import textwrap
+from collections import Counter
+
+from cutegemm.bench.timer import Timing
+from cutegemm.jit.sass import COPIES, TENSOR_CORE, MachineCode
+from cutegemm.lab.kernel import Prediction
+from cutegemm.lab.note import Case
+from cutegemm.lab.operands import Verdict
+
+WIDTH = 100
+
+
+def banner(text: str) -> None:
+    print(f" {text} ".center(WIDTH, "-"), flush=True)
+
+
+def detail(text: str) -> None:
+    print(textwrap.indent(text, "  "), flush=True)
+
+
+def shape(case: Case) -> None:
+    banner(f"M={case.m}, N={case.n}, K={case.k}")
+
+
+def result(verdict: Verdict) -> None:
+    banner(
+        f"Result: {'Success' if verdict.passed else 'Failed'}, Max diff = {verdict.max_diff:.5f}, "
+        f"Mean diff = {verdict.mean_diff:.5f}, RE = {verdict.relative_error:.2%}"
+    )
+
+
+def summary(succeeded: int, failed: int) -> None:
+    banner(f"Summary: {succeeded} Succeed, {failed} Failed")
+
+
+def times(case: Case, ours: Timing, peer: str, theirs: Timing) -> None:
+    def speed(timing: Timing) -> str:
+        rate = case.flops / timing.seconds / 1e12
+        return f"{timing.seconds * 1e6:.2f} µs" + (f" ({rate:.1f} TFLOP/s)" if rate >= 1 else "")
+
+    ratio = theirs.seconds / ours.seconds
+    detail(f"Time: {speed(ours)}; {peer}: {speed(theirs)}; {ratio:.2f}x its speed")
+
+
+def machine_code(code: MachineCode, arch: str) -> None:
+    spills = f"spills to {code.stack_bytes} bytes of stack" if code.spills else "no spills"
+    detail(
+        f"Compiled for {arch}: {len(code.instructions)} instructions, {code.registers} registers, "
+        f"{spills}, {code.static_shared_bytes} bytes of static shared memory"
+    )
+    detail(f"  Tensor cores: {_listing(code.count(*TENSOR_CORE))}")
+    detail(f"  Copies: {_listing(code.count(*COPIES))}")
+    if code.wgmma_serialised:
+        detail("  The compiler serialised the wgmma instructions: each waits for the one before.")
+
+
+def prediction(predicted: Prediction) -> None:
+    if predicted:
+        detail("From the layouts:")
+    for label, value in predicted.items():
+        text = value if isinstance(value, str) else number(value)
+        if "\n" in text:
+            detail(f"  {label}:\n{textwrap.indent(text, '    ')}")
+        else:
+            detail(f"  {label}: {text}")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value == round(value) else f"{value:,.2f}"
+
+
+def _listing(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {opcode}" for opcode, count in sorted(counts.items())) or "none"

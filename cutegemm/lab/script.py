@@ -1,0 +1,100 @@
+"""What a note's script does when it is run: check and time its cases, or explain them."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from cutegemm.gpu import gpu_required, missing_gpu
+from cutegemm.jit.sass import read_machine_code
+from cutegemm.lab import report
+from cutegemm.lab.kernel import Kernel
+from cutegemm.lab.note import LabError, Spec
+from cutegemm.lab.operands import Verdict, check, make_operands
+from cutegemm.lab.options import capability, parse_options
+from cutegemm.lab.timing import time_beside_cublas
+
+FIRST_FP8_CAPABILITY = 89
+
+
+def main(kernel: Kernel, argv: Sequence[str] | None = None) -> None:
+    """Run a note's script and exit: with status 1 if a case failed or could not be built."""
+    options = parse_options(kernel.note, argv)
+    no_gpu = missing_gpu(hopper=kernel.note.hopper)
+    try:
+        if options.arch:
+            kernel.arch = options.arch
+        elif no_gpu and gpu_required():
+            raise LabError(f"CUTEGEMM_REQUIRE_GPU=1, but {no_gpu}")
+        specs = supported(options.specs, kernel.arch)
+        kernel.binaries(specs)
+        if options.arch or no_gpu:
+            explain(kernel, specs, "--arch only compiles" if options.arch else str(no_gpu))
+        elif os.environ.get("ENABLE_PROF") == "1":
+            launch_for_profiler(kernel, specs)
+        else:
+            passed = [run_case(kernel, spec, options.timed) for spec in specs]
+            report.summary(passed.count(True), passed.count(False))
+            sys.exit(0 if all(passed) else 1)
+    except LabError as error:
+        sys.exit(f"error: {error}")
+
+
+def supported(specs: Sequence[Spec], arch: str) -> list[Spec]:
+    """The cases that `arch` has tensor cores for. The others are reported as skipped."""
+    kept = []
+    for spec in specs:
+        if spec.case.dtype.itemsize == 1 and capability(arch) < FIRST_FP8_CAPABILITY:
+            report.shape(spec.case)
+            report.detail(f"{spec}\nSkipped: {arch} has no FP8 tensor cores.")
+        else:
+            kept.append(spec)
+    return kept
+
+
+def run_case(kernel: Kernel, spec: Spec, timed: bool) -> bool:
+    """Check one case and, if it is right, time it."""
+    case, launch = spec.case, kernel.load(spec)
+    report.shape(case)
+    try:
+        operands = make_operands(case)
+        verdict = check(launch, case, operands)
+    except RuntimeError as error:  # a refused launch, or a fault on the device
+        verdict = Verdict(passed=False, remark=str(error).strip())
+    report.result(verdict)
+    report.detail(str(spec))
+    if verdict.remark:
+        report.detail(verdict.remark)
+    if verdict.passed and timed:
+        timings, peer = time_beside_cublas({kernel.language: launch}, case, operands)
+        report.times(case, timings[kernel.language], peer, timings[peer])
+    return verdict.passed
+
+
+def launch_for_profiler(kernel: Kernel, specs: Sequence[Spec]) -> None:
+    """Launch each case once. `ncu --profile-from-start off` sees these launches and no others."""
+    for spec in specs:
+        launch, operands = kernel.load(spec), make_operands(spec.case)
+        torch.cuda.synchronize()
+        with torch.cuda.profiler.profile():
+            launch(operands)
+            torch.cuda.synchronize()
+        report.shape(spec.case)
+        report.detail(f"{spec}\nLaunched once and not checked (ENABLE_PROF=1).")
+
+
+def explain(kernel: Kernel, specs: Sequence[Spec], why_not_run: str) -> None:
+    """Say what the compiler made of each case, and what its layouts imply."""
+    for spec in specs:
+        report.shape(spec.case)
+        report.detail(str(spec))
+        try:
+            kernels = read_machine_code(kernel.binary(spec))
+        except RuntimeError as error:
+            raise LabError(str(error)) from error
+        for code in kernels:
+            report.machine_code(code, kernel.arch)
+        report.prediction(kernel.predict(spec))
+    print(f"The kernel was compiled but not run: {why_not_run}.")
+    report.summary(0, 0)
