@@ -114,8 +114,8 @@ def requests(
             f"aligned runs of {vector}: narrow the access, or change the value layout"
         )
     # (warp, lane, instruction) -> (warp and instruction, lane)
-    firsts = coords[:, ::vector].reshape(access.threads // WARP, WARP, -1, 2)
-    firsts = firsts.transpose(0, 2, 1, 3).reshape(-1, WARP, 2)
+    by_warp = coords[:, ::vector].reshape(access.threads // WARP, WARP, -1, 2)
+    firsts = by_warp.transpose(0, 2, 1, 3).reshape(-1, WARP, 2)
     addresses = layout(firsts[..., 0], firsts[..., 1]) * element_bytes
     return Requests(vector * element_bytes, addresses, firsts)
 
