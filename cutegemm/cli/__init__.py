@@ -1,0 +1,43 @@
+"""The `cutegemm` command.
+
+A subcommand is a module here, named in COMMANDS. The first line of its docstring is its help, and
+it defines `add_arguments(parser)` and `run(arguments) -> int`, the exit status. It imports torch
+and the DSL only inside `run`, so that `doctor` works where they are broken.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import cutegemm
+
+COMMANDS = ("demo", "bench", "doctor")
+
+
+class CommandError(Exception):
+    """A fault that the user can mend: it is shown as one message, with no traceback."""
+
+    def __init__(self, message: str, status: int = 2) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cutegemm", description=cutegemm.__doc__)
+    parser.add_argument("--version", action="version", version=cutegemm.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        about = module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except CommandError as error:
+        print(f"cutegemm {arguments.command}: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        return 130
