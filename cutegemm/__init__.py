@@ -1,3 +1,18 @@
 """A fused Hopper GEMM for PyTorch, written in the CuTe DSL."""
 
 __version__ = "0.1.0"
+__all__ = ["gemm", "linear"]
+
+try:
+    from cutegemm.calls import gemm, linear
+except ImportError as error:
+    # `cutegemm doctor` has to start without the DSL, so only a use of the calls is an error.
+    _cause = error
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'cutegemm' has no attribute {name!r}")
+        raise ImportError(
+            f"cutegemm.{name} cannot load a dependency ({_cause}): "
+            "`python -m cutegemm doctor` says what is missing and how to get it"
+        ) from _cause

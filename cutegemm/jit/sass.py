@@ -13,7 +13,10 @@ TENSOR_CORE = ("HGMMA", "QGMMA", "IGMMA", "HMMA", "QMMA", "IMMA")
 COPIES = ("UTMALDG", "UTMASTG", "LDGSTS", "LDSM", "STSM", "LDG", "STG", "LDS", "STS")
 
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
-_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?(\S[^;]*?)\s*;", re.MULTILINE)
+# An instruction under the predicate "not true" is padding that never runs.
+_INSTRUCTION = re.compile(
+    r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@(?!!U?PT)!?\w+\s+)?([A-Z][^;]*?)\s*;", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)

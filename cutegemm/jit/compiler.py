@@ -1,0 +1,56 @@
+"""The DSL's compiler, behind one lock: two threads inside it abort the process."""
+
+import functools
+import shlex
+import tempfile
+import threading
+from pathlib import Path
+
+import cutlass.cute as cute
+from cutlass import Float32, Int64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import func
+from cutlass.cute.runtime import make_fake_stream
+
+from cutegemm.jit.sass import MachineCode, read_machine_code
+from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.arguments import Geometry
+from cutegemm.kernels.gemm import Gemm
+from cutegemm.planning.spec import KernelSpec
+
+ARCH = "sm_90a"
+ENTRY = "gemm"
+LOCK = threading.RLock()
+
+
+def compile_kernel(spec: KernelSpec, activation: Activation | None, folder: Path) -> Path:
+    """Compile into `folder`, with or without a GPU. Returns the object file, beside its cubin."""
+    addresses = (Int64(0) for _ in range(6))
+    arguments = (*addresses, Float32(0), Float32(0), Geometry.placeholder(), make_fake_stream())
+    options = (
+        f"--enable-tvm-ffi --gpu-arch {ARCH} --keep-cubin --dump-dir {shlex.quote(str(folder))}"
+    )
+    with LOCK:
+        compiled = cute.compile(Gemm(spec, activation), *arguments, options=options)
+        compiled.export_to_c(str(folder / "kernel.o"), function_name=ENTRY)
+    return folder / "kernel.o"
+
+
+@functools.cache
+def machine_code(spec: KernelSpec, activation: Activation | None = None) -> list[MachineCode]:
+    """The main kernel's machine code and then, with stream-K, the reduction's."""
+    with tempfile.TemporaryDirectory() as folder:
+        compile_kernel(spec, activation, Path(folder))
+        kernels = read_machine_code(next(Path(folder).glob("*.cubin")))
+    return sorted(kernels, key=lambda kernel: not kernel.count("HGMMA"))
+
+
+def trace(activation: Activation) -> str:
+    """An activation's IR. Unlike its source, that holds its globals, closure and callees too."""
+    with LOCK, ir.Context(), ir.Location.unknown():
+        module, scalar = ir.Module.create(), Float32.mlir_type
+        with ir.InsertionPoint(module.body):
+            body = func.FuncOp("activation", ([scalar], [scalar])).add_entry_block()
+        with ir.InsertionPoint(body):
+            func.ReturnOp([Float32(activation(Float32(body.arguments[0]))).ir_value()])
+        return str(module)

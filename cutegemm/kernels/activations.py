@@ -1,0 +1,45 @@
+"""The built-in activations. Like a user's own, each maps one Float32 to one Float32."""
+
+import math
+from collections.abc import Callable
+
+import cutlass.cute as cute
+from cutlass import Float32
+
+Activation = Callable[[Float32], Float32]
+
+LOG2_E = math.log2(math.e)
+
+
+def relu(x: Float32) -> Float32:
+    return cute.arch.fmax(x, 0.0, nan=True)  # a NaN stays a NaN, as in torch
+
+
+def gelu(x: Float32) -> Float32:
+    """x Φ(x), with the tail of the normal distribution from Abramowitz and Stegun's 7.1.26.
+
+    That is within 1e-7 of Φ, for half the instructions of erf and none of its branches.
+    """
+    t = cute.arch.rcp_approx(1.0 + 0.3275911 / math.sqrt(2) * cute.math.absf(x))
+    series = Float32(0.5 * 1.061405429)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = series * t + 0.5 * coefficient
+    tail = series * t * cute.math.exp2(-0.5 * LOG2_E * x * x, fastmath=True)
+    return relu(x) - cute.math.absf(x) * tail
+
+
+def gelu_tanh(x: Float32) -> Float32:
+    """(1 + tanh u) / 2 is sigmoid(2u). The hardware's own tanh has only 11 good bits."""
+    scale = -2 * math.sqrt(2 / math.pi) * LOG2_E
+    return x * _one_over_one_plus_exp2(x * (scale + 0.044715 * scale * (x * x)))
+
+
+def silu(x: Float32) -> Float32:
+    return x * _one_over_one_plus_exp2(-LOG2_E * x)
+
+
+def _one_over_one_plus_exp2(x: Float32) -> Float32:
+    return cute.arch.rcp_approx(1.0 + cute.math.exp2(x, fastmath=True))
+
+
+ACTIVATIONS: dict[str, Activation] = {f.__name__: f for f in (relu, gelu, gelu_tanh, silu)}

@@ -1,0 +1,71 @@
+"""The barriers of the ring of shared-memory stages between the producer and the consumers.
+
+Both sides count a block's steps along K from its launch, over all its tiles. That `position`
+names the stage, `position % stages`, and the lap, whose parity is the barriers' phase.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+from cutlass.memory import SmemAllocator
+
+from cutegemm.planning.spec import KernelConfig, KernelSpec
+
+
+@dataclass(frozen=True)
+class Ring:
+    config: KernelConfig
+    stage_bytes: int
+    full: cute.Pointer  # a barrier a stage: its loads have landed
+    empty: cute.Pointer  # a barrier a stage: every warp that reads it, in the cluster, is done
+
+    @staticmethod
+    def allocate(spec: KernelSpec, shared: SmemAllocator) -> "Ring":
+        full, empty = (shared.allocate_array(Int64, spec.config.stages) for _ in range(2))
+        return Ring(spec.config, spec.stage_bytes, full, empty)
+
+    def initialise(self) -> None:
+        """By one thread."""
+        for stage in range(self.config.stages):
+            cute.arch.mbarrier_init(self.full + stage, 1)
+            cute.arch.mbarrier_init(
+                self.empty + stage, 4 * self.config.team * self.config.multicast
+            )
+
+    def stage(self, position: Uint32) -> Int32:
+        return Int32(position % self.config.stages)
+
+    def _phase(self, position: Uint32) -> Uint32:
+        return position // self.config.stages % 2
+
+    def wait_empty(self, position: Uint32) -> None:
+        """Keeps a load from overwriting what a wgmma still reads. The first lap passes at once."""
+        cute.arch.mbarrier_wait(self.empty + self.stage(position), self._phase(position) ^ 1)
+
+    def expect_loads(self, position: Uint32) -> cute.Pointer:
+        """Announce a stage's bytes, those that other blocks multicast included."""
+        barrier = self.full + self.stage(position)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.stage_bytes)
+        return barrier
+
+    def wait_full(self, position: Uint32) -> None:
+        """Keeps a wgmma from reading a stage before its loads have landed."""
+        cute.arch.mbarrier_wait(self.full + self.stage(position), self._phase(position))
+
+    @cute.jit
+    def release(self, position: Uint32) -> None:
+        """Hand a stage back: lane r tells block r, whose multicast will write into it."""
+        barrier = self.empty + self.stage(position)
+        lane = cute.arch.lane_idx()
+        if lane < self.config.multicast:
+            cute.arch.mbarrier_arrive(barrier, lane if self.config.multicast > 1 else None)
+
+    @cute.jit
+    def drain(self, position: Uint32) -> None:
+        """Keeps a block from exiting while others may still arrive on its barriers."""
+        if cutlass.const_expr(self.config.multicast > 1):
+            for ahead in cutlass.range(self.config.stages, unroll=1):
+                self.wait_empty(position + ahead)

@@ -1,0 +1,116 @@
+"""Which tiles a worker computes, in which order, and which of their steps along K.
+
+This is integer arithmetic with no branch, so the same code runs on the GPU's registers and, in
+the tests, on Python's ints.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutegemm.planning.schedule import Schedule
+from cutegemm.planning.spec import KernelConfig
+
+Int = Any  # a Python int, or the DSL's Uint32
+
+
+class Work(NamedTuple):
+    """Steps `first_step` to `first_step + steps` of one block's tile."""
+
+    m: Int
+    n: Int
+    batch: tuple[Int, Int]
+    first_step: Int
+    steps: Int
+    slot: Int  # where in the workspace a shared tile's partial sums go
+
+
+def select(condition: Any, if_true: Int, if_false: Int) -> Int:
+    return if_false + (if_true - if_false) * condition
+
+
+def least(x: Int, y: Int) -> Int:
+    return select(x < y, x, y)
+
+
+def locate(schedule: Schedule, tile: Int) -> tuple[Int, Int, tuple[Int, Int]]:
+    """A tile's (m, n, batch).
+
+    The order runs down a band of rows, then on to the next column, so the tiles in flight form
+    a compact block whose operands L2 can share. Odd bands run from right to left: they start on
+    the columns of B that the band before has just left in L2.
+    """
+    matrix, tile = schedule.per_matrix.divmod(tile)
+    outer, inner = schedule.inner_batch.divmod(matrix)
+    band, tile = schedule.per_band.divmod(tile)
+    n, m = (
+        select(band == schedule.last_band_index, in_last, in_full)
+        for in_last, in_full in zip(
+            schedule.last_band.divmod(tile), schedule.band.divmod(tile), strict=True
+        )
+    )
+    n = select(band % 2, schedule.tiles_n - 1 - n, n)
+    return band * schedule.band.value + m, n, (inner, outer)
+
+
+def share_start(schedule: Schedule, worker: Int) -> Int:
+    """Where a worker's share begins, among the steps of all the shared tiles."""
+    shared_steps = schedule.shared_tiles * schedule.steps.value
+    return schedule.sharers.divmod(least(worker, schedule.sharers.value) * shared_steps)[0]
+
+
+def slots_of(schedule: Schedule, shared_tile: Int) -> tuple[Int, Int]:
+    """The range of workspace slots that hold a shared tile's partial sums, in the order of K."""
+    steps = schedule.steps.value
+    first, last = (
+        ((step + 1) * schedule.sharers.value - 1) // (schedule.shared_tiles * steps)  # its worker
+        for step in (shared_tile * steps, (shared_tile + 1) * steps - 1)
+    )
+    return first + shared_tile, last + shared_tile + 1
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """The work of block `rank` in cluster `worker`: its whole tiles, then its shared ones."""
+
+    config: KernelConfig
+    schedule: Schedule
+    worker: Int
+    rank: Int
+
+    def whole_count(self) -> Int:
+        workers = self.schedule.workers
+        return workers.divmod(self.schedule.whole_tiles + workers.value - 1 - self.worker)[0]
+
+    def whole(self, item: Int) -> Work:
+        schedule = self.schedule
+        first, end = 0, schedule.steps.value
+        if self.config.split == "cluster":
+            first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
+        return self._work(self.worker + item * schedule.workers.value, first, end, slot=0)
+
+    def shared_range(self) -> tuple[Int, Int]:
+        """The shared tiles of which this worker has a part."""
+        start, end = self._share()
+        steps = self.schedule.steps
+        first = steps.divmod(start)[0]
+        return first, select(end > start, steps.divmod(end + steps.value - 1)[0], first)
+
+    def shared(self, shared_tile: Int) -> Work:
+        start, end = self._share()
+        steps = self.schedule.steps.value
+        origin = shared_tile * steps
+        return self._work(
+            self.schedule.whole_tiles + shared_tile,
+            start - least(start, origin),
+            least(end - origin, steps),
+            slot=self.worker + shared_tile,  # along K one or both grow, so no two are equal
+        )
+
+    def _share(self) -> tuple[Int, Int]:
+        return share_start(self.schedule, self.worker), share_start(self.schedule, self.worker + 1)
+
+    def _work(self, tile: Int, first: Int, end: Int, slot: Int) -> Work:
+        rows, columns = self.config.cluster_m, self.config.cluster_n
+        m, n, batch = locate(self.schedule, tile)
+        m, n = m * rows + self.rank % rows, n * columns + self.rank // rows % columns
+        return Work(m, n, batch, first, end - first, slot)

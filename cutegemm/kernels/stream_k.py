@@ -1,0 +1,88 @@
+"""Stream-K: the tiles that would leave SMs idle are shared among all of them along K.
+
+The idea is Osama et al.'s (Stream-K, PPoPP 2023). Here a worker leaves its partial sums in a
+workspace, and a second, small kernel adds them in the order of K and applies the epilogue. So no
+block waits for another, and there is no counter to clear or to share between streams.
+"""
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64, Uint32
+
+from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.fusion import RUN, Fusion, Terms, aligned
+from cutegemm.kernels.mainloop import store_sums
+from cutegemm.kernels.scheduler import Work, locate, slots_of
+from cutegemm.planning.schedule import Schedule
+from cutegemm.planning.spec import KernelSpec
+
+THREADS = 128
+
+
+def workspace_slot(spec: KernelSpec, workspace: Int64, slot: Int32) -> cute.Tensor:
+    """A cluster's tile of float32 sums, row-major."""
+    rows, columns = spec.config.cluster_tile
+    address = workspace + Int64(slot) * (4 * rows * columns)
+    pointer = cute.make_ptr(Float32, address, cute.AddressSpace.gmem, assumed_align=16)
+    return cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(columns, 1)))
+
+
+def store_partial(
+    spec: KernelSpec, workspace: Int64, work: Work, acc: cute.Tensor, thread: Int32
+) -> None:
+    config = spec.config
+    place = (work.m % config.cluster_m, work.n % config.cluster_n)
+    slot = workspace_slot(spec, workspace, work.slot)
+    store_sums(spec, acc, cute.local_tile(slot, (config.tile_m, config.tile_n), place), thread)
+
+
+@cute.jit
+def launch_reduction(
+    spec: cutlass.Constexpr,
+    activation: cutlass.Constexpr,
+    terms: Terms,
+    schedule: Schedule,
+    workspace: Int64,
+    stream: cuda.CUstream,
+) -> None:
+    rows, columns = spec.config.cluster_tile
+    shared_tiles = Int32(schedule.shared_tiles)
+    if shared_tiles > 0:
+        reduce_partials(spec, activation, terms, schedule, workspace).launch(
+            grid=(rows * columns // (RUN * THREADS), shared_tiles, 1),
+            block=(THREADS, 1, 1),
+            stream=stream,
+            use_pdl=True,
+        )
+
+
+@cute.kernel
+def reduce_partials(
+    spec: cutlass.Constexpr[KernelSpec],
+    activation: cutlass.Constexpr[Activation | None],
+    terms: Terms,
+    schedule: Schedule,
+    workspace: Int64,
+) -> None:
+    """A thread finishes one run of outputs."""
+    fusion = Fusion(spec.signature, activation, terms)
+    rows, columns = spec.config.cluster_tile
+    block, shared_tile, _ = cute.arch.block_idx()
+    element = (block * THREADS + cute.arch.thread_idx()[0]) * RUN
+    tile_m, tile_n, batch = locate(schedule, schedule.whole_tiles + Uint32(shared_tile))
+    m, n = Int32(tile_m) * rows + element // columns, Int32(tile_n) * columns + element % columns
+    matrix = (Int32(batch[0]), Int32(batch[1]))
+    first, end = slots_of(schedule, Uint32(shared_tile))
+
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()  # no sum is read before the main kernel has written them all
+    if m < terms.out.shape[0] and n < terms.out.shape[1]:
+        run = fusion.run(m, n)
+        addends = fusion.gather(run, matrix)
+        sums = cute.make_rmem_tensor(RUN, Float32)
+        sums.fill(0.0)
+        for slot in cutlass.range(Int32(first), Int32(end), unroll=8):
+            start = aligned(workspace_slot(spec, workspace, slot).iterator + element, 4 * RUN)
+            sums.store(sums.load() + cute.make_tensor(start, RUN).load())
+        fusion.store_run(fusion.apply(sums, *addends), run, matrix)

@@ -1,0 +1,1 @@
+"""From a problem to the kernel that solves it, in plain Python."""

@@ -1,0 +1,20 @@
+"""What the planner knows of a GPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    sms: int
+    l2_bytes: int
+    clock_hz: float
+    memory_bytes_per_second: float
+    # How many clusters of 1, 2, ... 8 blocks run at once, at one block an SM. A cluster stays
+    # within one GPC, and GPCs differ in size, so large clusters leave some SMs unused.
+    clusters: tuple[int, ...]
+
+
+H100_SXM = Device(
+    "NVIDIA H100 80GB HBM3", 132, 50 * 2**20, 1.98e9, 3.352e12, (132, 66, 39, 30, 22, 17, 15, 15)
+)

@@ -1,0 +1,97 @@
+"""The run-time half of a plan: which blocks take which tiles. kernels/scheduler.py obeys it."""
+
+from typing import Any, NamedTuple
+
+# The L2 eviction policies that `createpolicy.fractional` yields for a fraction of 1.
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+EVICT_LAST = 0x14F0000000000000
+
+
+class Divisor(NamedTuple):
+    """Divides numbers under 2³¹ by a multiplication and a shift (Granlund and Montgomery).
+
+    The GPU has no integer divider, and each quotient would hold up a tile for a hundred cycles.
+    """
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return Divisor(value, (1 << shift) // value + 1, shift)
+
+    def divmod(self, dividend: Any) -> tuple[Any, Any]:
+        quotient = type(dividend)(dividend * self.multiplier >> self.shift)
+        return quotient, dividend - quotient * self.value
+
+
+class Schedule(NamedTuple):
+    """A worker is a cluster, and a tile here is what one worker computes at a time.
+
+    The first `whole_tiles` tiles go round the workers. The steps along K of the other,
+    shared, tiles are laid end to end and dealt evenly to the first `sharers` workers (stream-K).
+    """
+
+    tiles_n: int
+    per_matrix: Divisor  # tiles
+    per_band: Divisor  # tiles
+    band: Divisor  # rows of tiles that are walked together, so that they share B in L2
+    last_band: Divisor
+    last_band_index: int
+    inner_batch: Divisor
+    steps: Divisor  # a tile's steps along K
+    workers: Divisor
+    splits: Divisor  # blocks of a cluster that each take a part of a tile's steps
+    whole_tiles: int
+    shared_tiles: int
+    sharers: Divisor
+    prefetch: int  # steps that are called into L2 while the kernel before still runs
+    zigzag: int  # 1: every other tile of a worker runs backwards along K
+
+    @staticmethod
+    def of(
+        tiles: tuple[int, int],
+        batch: tuple[int, int],
+        steps: int,
+        workers: int,
+        band: int,
+        *,
+        splits: int = 1,
+        shared_tiles: int = 0,
+        sharers: int = 1,
+        prefetch: int = 0,
+        zigzag: bool = False,
+    ) -> "Schedule":
+        tiles_m, tiles_n = tiles
+        band = min(band, tiles_m)
+        last_band_index = (tiles_m - 1) // band
+        return Schedule(
+            tiles_n=tiles_n,
+            per_matrix=Divisor.of(tiles_m * tiles_n),
+            per_band=Divisor.of(band * tiles_n),
+            band=Divisor.of(band),
+            last_band=Divisor.of(tiles_m - last_band_index * band),
+            last_band_index=last_band_index,
+            inner_batch=Divisor.of(batch[0]),
+            steps=Divisor.of(steps),
+            workers=Divisor.of(workers),
+            splits=Divisor.of(splits),
+            whole_tiles=tiles_m * tiles_n * batch[0] * batch[1] - shared_tiles,
+            shared_tiles=shared_tiles,
+            sharers=Divisor.of(sharers),
+            prefetch=prefetch,
+            zigzag=int(zigzag),
+        )
+
+    @property
+    def workspace_slots(self) -> int:
+        return self.shared_tiles and self.sharers.value + self.shared_tiles - 1
+
+
+class CachePolicies(NamedTuple):
+    a: int = EVICT_NORMAL
+    b: int = EVICT_NORMAL
+    out: int = EVICT_NORMAL
