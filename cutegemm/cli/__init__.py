@@ -39,5 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"cutegemm {arguments.command}: {error}", file=sys.stderr)
         return error.status
+    except ImportError as error:
+        print(
+            f"cutegemm {arguments.command} cannot load a dependency ({error.__cause__ or error}): "
+            "`cutegemm doctor` says what is missing and how to get it",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -108,7 +108,7 @@ def check_tvm_ffi() -> str:
 
 
 def check_cache() -> str:
-    folder = _import("cutegemm.jit.cache", "mend the lines above first").cache_folder()
+    folder = _import("cutegemm.files", "pip install platformdirs").cache_folder()
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise Missing(f"{folder} cannot be written", "set CUTEGEMM_CACHE_DIR to a writable folder")
