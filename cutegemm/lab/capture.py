@@ -1,5 +1,6 @@
 """Bring a kernel's layout objects out of either language, as plain Python, with no GPU."""
 
+import ctypes
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,8 +30,14 @@ def capture(build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
     return {name: _read(fields) for name, fields in records.items()}
 
 
+def described(library: ctypes.CDLL) -> dict[str, Any]:
+    """The same from C++: the objects that a built `.cu` file names in `LAB_DESCRIBE`."""
+    library.lab_describe.restype = ctypes.c_char_p
+    return parse_description(library.lab_describe().decode())
+
+
 def parse_description(text: str) -> dict[str, Any]:
-    """The same from C++: `text` is what `lab::Description::str()` of `describe.cuh` returned."""
+    """Read what `lab::Description::str()` of `describe.cuh` returned."""
     return {name: _read(fields) for name, fields in json.loads(text).items()}
 
 

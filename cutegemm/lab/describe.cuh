@@ -1,7 +1,7 @@
-// Hands a kernel's layout objects to Python, where capture.parse_description reads them.
+// Hands a kernel's layout objects to Python, where capture.py reads them.
 // Host code only, so it runs with no GPU:
 //
-//   lab::Description().mma("mma", Mma{}).copy("load", Load{}).layout("sA", SmemA{}).str()
+//   LAB_DESCRIBE(lab::Description().mma("mma", Mma{}).copy("load", Load{}).layout("sA", SmemA{}))
 #pragma once
 
 #include <sstream>
@@ -54,3 +54,10 @@ class Description {
 };
 
 }  // namespace lab
+
+// Exports a description, for capture.described to read from the built library.
+#define LAB_DESCRIBE(...)                                \
+  extern "C" char const* lab_describe() {                \
+    static std::string const text = (__VA_ARGS__).str(); \
+    return text.c_str();                                 \
+  }
