@@ -7,6 +7,10 @@ import cutlass
 from cutlass import cute
 from minimal_gemm import NOTE
 
+from cutegemm.lab.capture import capture
+from cutegemm.lab.layout import Layout
+from cutegemm.lab.traffic import sectors
+
 
 def make_mma() -> cute.TiledMma:
     # mma.sync.m16n8k8. The two types are those of A and B, and of C and D, in D = A B + C.
@@ -48,7 +52,27 @@ def launch(
     minimal_gemm(mma, a, b, c, out).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
 
 
-KERNEL = lab.Dsl(NOTE, launch)
+def predict(spec: lab.Spec) -> dict[str, float | str]:
+    """Who holds what, and the memory traffic that follows, from the MMA object above."""
+    mma = capture(lambda: {"mma": make_mma()})["mma"]
+    a, b, c = (
+        sectors(operand, Layout.row_major(*operand.tile), element_bytes=2)
+        for operand in (mma.a, mma.b, mma.c)
+    )
+    loads = [a, b, c] if spec.case.c else [a, b]
+    requests = sum(load.requests for load in loads)
+    return {
+        "A": str(mma.a),
+        "B": str(mma.b),
+        "C": str(mma.c),
+        "global load requests": requests,
+        lab.LOAD_SECTORS: sum(load.sectors for load in loads) / requests,
+        "global store requests": c.requests,
+        lab.STORE_SECTORS: c.per_request,
+    }
+
+
+KERNEL = lab.Dsl(NOTE, launch, predict)
 
 if __name__ == "__main__":
     lab.main(KERNEL)

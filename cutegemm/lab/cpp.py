@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from cutegemm.lab.kernel import Kernel, Predict, Prediction, import_kernel, sm_count
+from cutegemm.lab.kernel import Kernel, Predict, import_kernel, sm_count
 from cutegemm.lab.note import LabError, Note, Setting, Spec
 from cutegemm.lab.nvcc import compile_library
 from cutegemm.lab.operands import Launch, Operands
@@ -73,11 +73,10 @@ class Cuda(Kernel):
 
         return launch
 
-    def predict(self, spec: Spec) -> Prediction:
+    @property
+    def predictor(self) -> Kernel:
         port = self.source.with_name(f"cutedsl_{self.source.stem}.py")
-        if self._predict is None and port.is_file():
-            return import_kernel(port).predict(spec)
-        return super().predict(spec)
+        return import_kernel(port) if self._predict is None and port.is_file() else self
 
 
 def build_jobs() -> int:

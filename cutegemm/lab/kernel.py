@@ -41,7 +41,13 @@ class Kernel(ABC):
 
     def predict(self, spec: Spec) -> Prediction:
         """What the note's layout objects imply, by label."""
-        return self._predict(spec) if self._predict else {}
+        predict = self.predictor._predict
+        return predict(spec) if predict else {}
+
+    @property
+    def predictor(self) -> "Kernel":
+        """The kernel whose layout objects the predictions come from."""
+        return self
 
     @functools.cached_property
     def arch(self) -> str:

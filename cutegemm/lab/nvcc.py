@@ -90,6 +90,12 @@ def build(source: str | Path, arch: str = "sm_90a") -> ctypes.CDLL:
         sys.exit(f"error: {error}")
 
 
+def nvcc_release() -> str:
+    """Such as "13.0.88"."""
+    found = re.search(r"\bV(\d[\d.]*)", _version(find_nvcc()))
+    return found[1] if found else "unknown"
+
+
 @functools.cache
 def _version(nvcc: str) -> str:
     return subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout

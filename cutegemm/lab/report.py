@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from pathlib import Path
 
 from cutegemm.bench.timer import Timing
 from cutegemm.jit.sass import COPIES, TENSOR_CORE, MachineCode
@@ -46,8 +47,9 @@ def times(case: Case, ours: Timing, peer: str, theirs: Timing) -> None:
 
 def machine_code(code: MachineCode, arch: str) -> None:
     spills = f"spills to {code.stack_bytes} bytes of stack" if code.spills else "no spills"
+    length = sum(instruction != "NOP" for instruction in code.instructions)  # NOPs pad the end
     detail(
-        f"Compiled for {arch}: {len(code.instructions)} instructions, {code.registers} registers, "
+        f"Compiled for {arch}: {length} instructions, {code.registers} registers, "
         f"{spills}, {code.static_shared_bytes} bytes of static shared memory"
     )
     detail(f"  Tensor cores: {_listing(code.count(*TENSOR_CORE))}")
@@ -56,9 +58,9 @@ def machine_code(code: MachineCode, arch: str) -> None:
         detail("  The compiler serialised the wgmma instructions: each waits for the one before.")
 
 
-def prediction(predicted: Prediction) -> None:
+def prediction(predicted: Prediction, source: Path) -> None:
     if predicted:
-        detail("From the layouts:")
+        detail(f"From the layouts in {source.name}:")
     for label, value in predicted.items():
         text = value if isinstance(value, str) else number(value)
         if "\n" in text:

@@ -95,6 +95,6 @@ def explain(kernel: Kernel, specs: Sequence[Spec], why_not_run: str) -> None:
             raise LabError(str(error)) from error
         for code in kernels:
             report.machine_code(code, kernel.arch)
-        report.prediction(kernel.predict(spec))
+        report.prediction(kernel.predict(spec), kernel.predictor.source)
     print(f"The kernel was compiled but not run: {why_not_run}.")
     report.summary(0, 0)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from cutegemm.bench.timer import Timing, time_on_device
+from cutegemm.bench.timer import Call, Timing, time_on_device
 from cutegemm.lab.note import ACTIVATIONS, Case
 from cutegemm.lab.operands import Launch, Operands
 
@@ -16,7 +16,9 @@ def time_beside_cublas(
 ) -> tuple[dict[str, Timing], str]:
     """The time of each launch and of cuBLAS, and the name under which cuBLAS's is filed."""
     walk = x.cold_walk()
-    contenders = {name: [partial(launch, y) for y in walk] for name, launch in launches.items()}
+    contenders: dict[str, list[Call]] = {
+        name: [partial(launch, y) for y in walk] for name, launch in launches.items()
+    }
     peer = "cuBLAS"
     if len(set(case.types)) > 1 or case.dtype.itemsize == 1:
         # torch offers few mixes of types, and FP8 at few shapes: the peer does the shape in bf16.

@@ -1,0 +1,173 @@
+"""Every note's scripts, found by their folders."""
+
+import copy
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cutegemm.jit.sass import TENSOR_CORE, read_machine_code
+from cutegemm.lab.cpp import build_jobs
+from cutegemm.lab.folders import ROOT, note_folders, scripts
+from cutegemm.lab.kernel import import_kernel
+from cutegemm.lab.script import supported
+
+FIRST = ROOT / "01-minimal-gemm"
+INTRO, *KERNEL_NOTES = note_folders()
+PORTABLE_NOTES = [folder for folder in KERNEL_NOTES if folder.name < "07"]
+OTHER_ARCHITECTURES = ("sm_80", "sm_89", "sm_100", "sm_120")  # every script compiles for sm_90a
+LANGUAGES = pytest.mark.parametrize("language", ["cpp", "dsl"])
+ON_A_GPU = [
+    pytest.param(
+        folder,
+        id=folder.name,
+        marks=pytest.mark.gpu if folder in PORTABLE_NOTES else pytest.mark.hopper,
+    )
+    for folder in KERNEL_NOTES
+]
+
+
+def each(folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+def test_the_course_has_no_gaps():
+    numbers = [int(folder.name[:2]) for folder in note_folders()]
+    assert numbers == list(range(max(9, len(numbers))))
+
+
+@each(KERNEL_NOTES)
+def test_a_note_has_all_its_files(folder):
+    launcher, port = scripts(folder).values()
+    wanted = {launcher.name, f"{launcher.stem}.cu", port.name, "README.md", "exercise.py"}
+    assert wanted <= {path.name for path in folder.iterdir()}
+    assert (folder / "profile.sh").read_text() == (FIRST / "profile.sh").read_text()
+    assert (folder / "profile.sh").stat().st_mode & 0o100
+    assert import_kernel(launcher).note is import_kernel(port).note
+
+
+@LANGUAGES
+def test_the_introduction_runs(language, run_once):
+    done = run_once(scripts(INTRO)[language])
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
+
+
+@LANGUAGES
+@each(KERNEL_NOTES)
+def test_with_no_gpu_a_script_compiles_and_explains(folder, language, run_once):
+    script = scripts(folder)[language]
+    done = run_once(script)
+    assert done.returncode == 0, done.stderr
+    assert "DeprecationWarning" not in done.stderr
+
+    note = import_kernel(script).note
+    shapes = re.findall(r"^-+ M=(\d+), N=(\d+), K=(\d+) -+$", done.stdout, re.MULTILINE)
+    assert [tuple(map(int, shape)) for shape in shapes] == [case.shape for case in note.cases]
+    instruction = "HGMMA" if note.hopper else "HMMA"
+    for line in ("Compiled for sm_90a: ", rf"Tensor cores: \d+ {instruction}", "From the layouts"):
+        assert len(re.findall(line, done.stdout)) == len(note.cases), line
+    assert "serialised the wgmma" not in done.stdout
+    assert "compiled but not run" in done.stdout
+    assert "Success" not in done.stdout
+    assert done.stdout.splitlines()[-1] == " Summary: 0 Succeed, 0 Failed ".center(100, "-")
+
+
+@LANGUAGES
+@each(PORTABLE_NOTES)
+def test_a_portable_note_compiles_from_ampere_on(folder, language):
+    """One case for each architecture, the last that it can run: nvcc is slow."""
+
+    def compile_for(arch):
+        kernel = copy.copy(import_kernel(scripts(folder)[language]))
+        kernel.arch = arch
+        return kernel, supported([kernel.note.spec(case) for case in kernel.note.cases], arch)[-1]
+
+    jobs = [compile_for(arch) for arch in OTHER_ARCHITECTURES]
+    with ThreadPoolExecutor(build_jobs()) as pool:
+        apply = pool.map if language == "cpp" else map  # one thread alone may enter the DSL
+        binaries = list(apply(lambda job: job[0].binary(job[1]), jobs))
+    for arch, binary in zip(OTHER_ARCHITECTURES, binaries, strict=True):
+        (code,) = read_machine_code(binary)
+        assert code.count(*TENSOR_CORE), arch
+
+
+@LANGUAGES
+@pytest.mark.parametrize("folder", ON_A_GPU)
+def test_on_a_gpu_every_case_succeeds(folder, language, run):
+    script = scripts(folder)[language]
+    done = run(script, gpu=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    cases = len(import_kernel(script).note.cases) - done.stdout.count("Skipped: ")
+    assert f" Summary: {cases} Succeed, 0 Failed " in done.stdout
+    assert done.stdout.count("Result: Success") == done.stdout.count("Time: ") == cases > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("language", "file", "right", "wrong"),
+    [
+        ("cpp", "minimal_gemm.cu", "get_slice(threadIdx.x)", "get_slice(threadIdx.x ^ 4)"),
+        ("dsl", "cutedsl_minimal_gemm.py", "get_slice(thread)", "get_slice(thread ^ 4)"),
+    ],
+    ids=["cpp", "dsl"],
+)
+def test_a_wrong_kernel_fails(language, file, right, wrong, run, tmp_path):
+    folder = shutil.copytree(FIRST, tmp_path / FIRST.name)
+    text = (folder / file).read_text()
+    assert right in text
+    (folder / file).write_text(text.replace(right, wrong))
+    cache = str(tmp_path / "cache")
+    done = run(scripts(folder)[language], "--case", 1, gpu=True, CUTEGEMM_CACHE_DIR=cache)
+    assert done.returncode == 1
+    assert "Result: Failed" in done.stdout, done.stdout + done.stderr
+    assert " Summary: 0 Succeed, 1 Failed " in done.stdout
+    assert "Time: " not in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs ncu")
+@LANGUAGES
+def test_profile_writes_a_report_and_agrees_with_the_prediction(language, run, tmp_path):
+    done = run(FIRST / "profile.sh", language, "--case", 2, gpu=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"global load requests +5 +5\n", done.stdout), done.stdout
+    assert re.search(r"global load sectors per request +4 +4\n", done.stdout), done.stdout
+    assert (tmp_path / f"{scripts(FIRST)[language].stem}.ncu-rep").stat().st_size
+
+
+def test_with_no_gpu_profile_prints_the_prediction(run, tmp_path):
+    done = run(FIRST / "profile.sh", "dsl", "--case", 1, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "global load sectors per request: 4" in done.stdout
+    assert "there is no profile" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_required_gpu_that_is_missing_is_an_error(run):
+    done = run(scripts(FIRST)["dsl"], CUTEGEMM_REQUIRE_GPU="1")
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: CUTEGEMM_REQUIRE_GPU=1, but ")
+
+
+def test_with_no_nvcc_the_launcher_says_so_and_the_port_works(run, tmp_path):
+    bare = {"PATH": str(tmp_path), "CUDA_HOME": "", "CUTEGEMM_CACHE_DIR": str(tmp_path)}
+    launcher, port = (run(script, "--case", 1, **bare) for script in scripts(FIRST).values())
+    assert launcher.returncode == 1
+    assert launcher.stderr.startswith("error: The C++ kernels need nvcc")
+    assert port.returncode == 0, port.stderr
+    assert "1 HMMA.1688.F16" in port.stdout
+
+
+def test_the_submodule_folder_is_not_taken_for_the_dsl(run, tmp_path):
+    (tmp_path / "cutlass").mkdir()
+    driver = tmp_path / "without_dsl.py"
+    driver.write_text(
+        "import runpy, sys\n"
+        "sys.path = [entry for entry in sys.path if 'nvidia_cutlass_dsl' not in entry]\n"
+        "runpy.run_path(sys.argv[1], run_name='__main__')\n"
+    )
+    done = run(driver, scripts(FIRST)["dsl"])
+    assert done.returncode == 1
+    assert "DSL is not installed. `import cutlass` finds only a folder" in done.stderr

@@ -1,0 +1,132 @@
+"""The notes' text against their code: excerpts, links and the exercises' solutions."""
+
+import ast
+import re
+import shutil
+import textwrap
+
+import pytest
+
+from cutegemm.lab.folders import ROOT, note_folders
+
+FENCE = re.compile(r"^ *```(\w*) *(\S*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"""\]\(([^)\s]+)\)|(?:src|href)="([^"]+)\"""")
+GAPS = ("...", "# ...", "// ...")
+
+PAGES = [*(folder / "README.md" for folder in note_folders()), ROOT / "docs" / "notes.md"]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.parent.name)
+each_note = pytest.mark.parametrize("folder", note_folders(), ids=lambda folder: folder.name)
+
+
+def lines_of(text):
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def first_drift(excerpt, source):
+    """The first run of an excerpt's lines that `source` lacks, or has too early; else None."""
+    runs = [[]]
+    for line in lines_of(excerpt):
+        runs.append([]) if line in GAPS else runs[-1].append(line)
+    rest = "\n" + "\n".join(lines_of(source)) + "\n"
+    for run in ("\n".join(run) for run in runs if run):
+        _, found, after = rest.partition(f"\n{run}\n")
+        if not found:
+            return run
+        rest = "\n" + after
+    return None
+
+
+def anchors(markdown):
+    """The fragments that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)$", FENCE.sub("", markdown), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def solved(exercise, solution):
+    """The exercise, with its top-level definitions replaced by the solution's."""
+
+    def name(node):
+        if isinstance(node, ast.Assign):
+            return ast.unparse(node.targets[0])
+        if isinstance(node, ast.AnnAssign):
+            return ast.unparse(node.target)
+        return node.name if isinstance(node, ast.FunctionDef) else None
+
+    answers = {name(node): node for node in ast.parse(solution).body}
+    module = ast.parse(exercise)
+    assert set(answers) <= {name(node) for node in module.body} - {None, "check"}
+    module.body = [answers.get(name(node), node) for node in module.body]
+    return ast.unparse(module)
+
+
+@pytest.mark.parametrize(
+    ("excerpt", "drift"),
+    [
+        ("a = 1\n\n    b = 2", None),
+        ("a = 1\n# ...\nd = 4", None),
+        ("a = 1\n...\nb = 2", None),
+        ("a = 1\nc = 3", "a = 1\nc = 3"),
+        ("a = 1\n...\nc = 30", "c = 30"),
+        ("c = 3\n// ...\na = 1", "a = 1"),
+        ("= 1", "= 1"),
+    ],
+)
+def test_drift_is_found(excerpt, drift):
+    assert first_drift(excerpt, "a = 1\nb = 2\n  c = 3\nd = 4") == drift
+
+
+@each_page
+def test_code_excerpts_match_their_files(page):
+    faults = []
+    for language, source, body in FENCE.findall(page.read_text()):
+        if language not in ("cpp", "cuda", "python") or source in ("sketch", "solution"):
+            continue
+        if not (page.parent / source).is_file():
+            faults.append(f"this fence names no file (```{language} FILE, or sketch):\n{body}")
+        elif drift := first_drift(body, (page.parent / source).read_text()):
+            faults.append(f"not in {source}:\n{drift}")
+    assert not faults, "\n\n".join(faults)
+
+
+@each_page
+def test_quoted_output_matches_what_the_scripts_print(page, run_once):
+    for language, script, body in FENCE.findall(page.read_text()):
+        if language == "text" and script:
+            done = run_once((page.parent / script).resolve())
+            assert first_drift(body, done.stdout) is None, done.stdout + done.stderr
+
+
+@each_page
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
+    broken = []
+    for target in ("".join(groups) for groups in LINK.findall(prose)):
+        if "://" in target:
+            continue
+        path, _, fragment = target.partition("#")
+        file = page.parent / path if path else page
+        text = file / "README.md" if file.is_dir() else file
+        if not file.exists() or (
+            fragment and text.suffix == ".md" and fragment not in anchors(text.read_text())
+        ):
+            broken.append(target)
+    assert not broken
+
+
+@each_note
+def test_the_unsolved_exercise_fails(folder, run):
+    done = run(folder / "exercise.py")
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[-1].startswith("Not yet: "), done.stdout + done.stderr
+
+
+@each_note
+def test_the_solution_passes(folder, run, tmp_path):
+    fences = FENCE.findall((folder / "README.md").read_text())
+    solution = "\n".join(textwrap.dedent(body) for _, tag, body in fences if tag == "solution")
+    assert solution, "the README needs a ```python solution fence"
+    exercise = shutil.copytree(folder, tmp_path / folder.name) / "exercise.py"
+    exercise.write_text(solved(exercise.read_text(), solution))
+    done = run(exercise)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1] == "Correct"
