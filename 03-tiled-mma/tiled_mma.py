@@ -13,8 +13,6 @@ def validate(spec: lab.Spec) -> None:
     m, n, k = spec.case.shape
     if m % 32 or n % 32 or k % 16:
         raise ValueError("M, N and K must be multiples of 32, 32 and 16: note 05 handles edges")
-    if max(m * k, n * k, m * n) >= 2**31:
-        raise ValueError("offsets are 32-bit here: each matrix must have under 2^31 elements")
 
 
 def explain(spec: lab.Spec, mma: Mma) -> dict[str, float | str]:

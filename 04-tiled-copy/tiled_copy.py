@@ -23,8 +23,6 @@ def validate(spec: lab.Spec) -> None:
             f"vectors of {spec['vector']} need K to be a multiple of {step}, not {k}: "
             "narrow --vector, or choose another --case or --shape"
         )
-    if max(m * k, n * k, m * n) >= 2**31:
-        raise ValueError("offsets are 32-bit here: each matrix must have under 2^31 elements")
 
 
 def explain(spec: lab.Spec, load_a: Copy, load_b: Copy, copy_c: Copy) -> dict[str, float | str]:

@@ -32,6 +32,7 @@ def thread_map(
     values: bool | None = None,
     mark: int | None = 0,
     window: tuple[int, int] | None = None,
+    cell_size: tuple[int, int] | None = None,
 ) -> Panel:
     """Label each element with its thread, and outline the elements of thread `mark`.
 
@@ -51,7 +52,7 @@ def thread_map(
             rows[row][column] = Cell(label, thread // group, marked)
     holders = len({thread for thread, _ in access.owners(0, 0)})
     caption = [f"first of {holders} holders shown"] if holders > 1 else []
-    return grid(rows, title=title, caption=caption, merge=not values)
+    return grid(rows, title=title, caption=caption, merge=not values, cell_size=cell_size)
 
 
 def mma_map(mma: Mma, *, values: bool | None = None, mark: int | None = 0) -> Panel:
