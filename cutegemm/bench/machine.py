@@ -51,8 +51,9 @@ def describe_environment() -> dict[str, str]:
 
 def measure_rates() -> Rates:
     device = torch.cuda.get_device_properties()
-    source, target = (torch.ones(COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
-    copy = time_on_device({"copy": [lambda: target.copy_(source)]}, rounds=5)["copy"]
+    source, target = (torch.ones(COPY_BYTES // 4, device="cuda") for _ in range(2))
+    # In a graph, copy_() goes to the copy engines, which are a fifth slower than a kernel.
+    copy = time_on_device({"copy": [lambda: torch.neg(source, out=target)]}, rounds=5)["copy"]
     return Rates(
         flops=device.multi_processor_count * FLOPS_PER_SM_CLOCK * device.clock_rate * 1e3,
         bytes=2 * COPY_BYTES / copy.seconds,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cutegemm.bench.case import ACTIVATIONS, DTYPES, Case
 from cutegemm.bench.operands import make_operands
-from cutegemm.bench.peers import cublas
+from cutegemm.bench.peers import cublas, inductor
 from cutegemm.bench.reference import Reference, WrongResult, sample_rows
 
 
@@ -82,3 +82,9 @@ def test_torch_gets_its_fused_forms():
     assert "_addmm_activation" in cublas.ways(Case(8, 8, 8, bias=True, activation="gelu_tanh"))
     assert "_addmm_activation" not in cublas.ways(Case(8, 8, 8, bias=True, activation="gelu"))
     assert "addmm" in cublas.ways(Case(8, 8, 8, bias=True, residual=True))
+
+
+def test_torch_compile_takes_our_options_and_joins_only_where_it_can_fuse():
+    assert list(inductor.triton_ways(Case(8, 8, 8))) == ["max-autotune"]  # unknown options raise
+    assert list(inductor.fusing_ways(Case(8, 8, 8, residual=True))) == ["torch.compile"]
+    assert not inductor.fusing_ways(Case(8, 8, 8, bias=True))
