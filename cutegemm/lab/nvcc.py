@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -61,24 +62,26 @@ def compile_library(source: Path, arch: str, macros: Mapping[str, str]) -> Path:
     texts = _local_sources(source)
     words = set(re.findall(r"\w+", " ".join(t for p, t in texts.items() if p.parent != LAB)))
     settings = "".join(f"#define {name} {macros[name]}\n" for name in sorted(words & set(macros)))
-    command = [nvcc, *OPTIONS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"]
-    command += [f"-I{headers}", f"-I{LAB}", str(source)]
+    options = [*OPTIONS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"]
 
     def fill(folder: Path) -> None:
-        print(f"Compiling {source.name} for {arch} (first use only)", file=sys.stderr, flush=True)
+        sys.stderr.write(f"Compiling {source.name} for {arch} (first use only)\n")
         (folder / "lab_settings.h").write_text(settings)
+        includes = [f"-I{path}" for path in (headers, LAB, folder)]
         done = subprocess.run(
-            [*command, f"-I{folder}", "-o", str(folder / "kernel.so")],
+            [nvcc, *options, *includes, str(source), "-o", str(folder / "kernel.so")],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         if done.returncode:
             raise LabError(f"nvcc could not build {source} for {arch}:\n{settings}{done.stdout}")
-        print(done.stdout, end="", file=sys.stderr)  # warnings
+        sys.stderr.write(done.stdout)  # warnings
 
-    release = (headers / "cutlass" / "version.h").read_text()
-    inputs = [command, _version(nvcc), release, settings, *texts.values()]
+    # No path is among the inputs, so a checkout that has been moved or copied builds nothing anew.
+    version = (headers / "cutlass" / "version.h").read_text()
+    releases = [nvcc_release(), *re.findall(r"#define CUTLASS_(?:MAJOR|MINOR) +(\d+)", version)]
+    inputs = [options, platform.machine(), releases, settings, *texts.values()]
     return cached(f"{source.stem}-{arch}", inputs, fill) / "kernel.so"
 
 
@@ -91,8 +94,8 @@ def build(source: str | Path, arch: str = "sm_90a") -> ctypes.CDLL:
 
 
 def nvcc_release() -> str:
-    """Such as "13.0.88"."""
-    found = re.search(r"\bV(\d[\d.]*)", _version(find_nvcc()))
+    """Such as "13.0"."""
+    found = re.search(r"release ([\d.]+)", _version(find_nvcc()))
     return found[1] if found else "unknown"
 
 

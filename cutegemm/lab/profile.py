@@ -68,6 +68,7 @@ def profile(kernel: Kernel, specs: list[Spec], command: list[str], counters_only
         options = ["--clock-control", "none", "--profile-from-start", "off", "--metrics", metrics]
         if not counters_only:
             options += ["--set", "full", "--import-source", "yes"]
+            options += ["--source-folders", str(kernel.source.parent)]  # it may have been moved
         log = _run([ncu, *options, "--export", str(draft), sys.executable, *command])
         if not draft.is_file():
             raise LabError(f"ncu wrote no report:\n{log}")

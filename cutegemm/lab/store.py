@@ -1,20 +1,20 @@
 """The notes' build cache: a folder for each build, named by a hash of all that went into it."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
+
+from cutegemm.files import cache_folder
 
 FORMAT = 1
 
 
 def cached(name: str, inputs: Sequence[object], fill: Callable[[Path], None]) -> Path:
     """The folder that `fill` makes of `inputs`. It appears whole or not at all, and only once."""
-    root = Path(os.environ.get("CUTEGEMM_CACHE_DIR") or user_cache_path("cutegemm")).absolute()
+    root = cache_folder().absolute()
     digest = hashlib.sha256(repr(list(inputs)).encode()).hexdigest()[:20]
     folder = root / f"notes-v{FORMAT}" / f"{name}-{digest}"
     if not folder.is_dir():
