@@ -54,6 +54,15 @@ def tma_partition(tma: cute.CopyAtom, s: cute.Tensor, g: cute.Tensor) -> tuple[c
     return cpasync.tma_partition(tma, 0, cute.make_layout(1), s, g)
 
 
+def addends_of(c: cute.Tensor | None, bias: cute.Tensor | None, m: Int32) -> list[cute.Tensor]:
+    """What the epilogue adds, each as a matrix of the output's shape."""
+    addends = [] if c is None else [c]
+    if bias is not None:  # one row, m times
+        rows = cute.make_layout((m, bias.shape[0]), stride=(0, 1))
+        addends.append(cute.make_tensor(bias.iterator, rows))
+    return addends
+
+
 def gelu_tanh(x: Float32) -> Float32:
     half = 0.5 * x
     return half + half * cute.math.tanh(x * (0.7978846 + 0.03567741 * x * x), fastmath=True)
@@ -203,9 +212,7 @@ def gemm(
     swizzle: Constexpr[bool],
     stream: cuda.CUstream,
 ) -> None:
-    addends = [] if const_expr(c is None) else [c]
-    if const_expr(bias is not None):  # one row, M times
-        addends.append(cute.make_tensor(bias.iterator, cute.make_layout(out.shape, stride=(0, 1))))
+    addends = addends_of(c, bias, out.shape[0])
     g2s, s2g = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     tile_a, tile_b, tile_d = (TILE_M, TILE_K), (tile_n, TILE_K), (TILE_M, tile_n)
     tma_a, mA = cpasync.make_tiled_tma_atom(g2s, a, make_smem_layout(tile_a, swizzle), tile_a)
@@ -214,6 +221,9 @@ def gemm(
     hopper_wgmma(
         tma_a, tma_b, tma_d, mA, mB, mD, addends, activation, tile_n, stages, in_flight, swizzle
     ).launch(grid=cute.ceil_div(out.shape, tile_d), block=THREADS, stream=stream)
+
+
+TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"  # ncu's name for them
 
 
 def predict(spec: lab.Spec) -> dict[str, float | str]:
@@ -239,7 +249,7 @@ def predict(spec: lab.Spec) -> dict[str, float | str]:
         "A's descriptors": f"start at {starts} B; stride {2 * address(8, 0, 0)} B",
         "ring": f"{stages} × {stage_bytes} B",
         "grid": f"{blocks} blocks of {steps} steps",
-        "TMA delivers, MB": blocks * steps * stage_bytes / 1e6,
+        TMA_BYTES: blocks * steps * stage_bytes,
         lab.SHARED_STORE_CONFLICTS: blocks * stores.conflicts,
     }
 

@@ -62,7 +62,9 @@ struct Epilogue {
       return Mma<64>{}.get_slice(thread).partition_C(local_tile(matrix, Chunk{}, where));
     };
     const auto bounds = make_shape(m, n);
-    const auto [row, column] = mine(make_identity_tensor(bounds))(0);  // of the first value
+    // A value is inside the matrix if its offset from the thread's first, which is a constant,
+    // is less than the room left there.
+    const auto [row, column] = mine(make_identity_tensor(bounds))(0);
     const auto room = make_coord(m - row, n - column);
     Tensor offsets = Mma<64>{}.get_slice(_0{}).partition_C(make_identity_tensor(Chunk{}));
     Tensor tCgC = mine(make_tensor(c, bounds, make_stride(int64_t{n}, _1{})));

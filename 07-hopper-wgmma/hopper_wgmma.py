@@ -1,4 +1,4 @@
-"""Build hopper_wgmma.cu, check it against cuBLAS and time it."""
+"""Note 07 in C++: build hopper_wgmma.cu, check it against cuBLAS and time it."""
 
 import torch
 
@@ -29,11 +29,8 @@ NOTE = lab.Note(
         "in_flight": lab.Flag(1, "wgmma groups left running at the end of a step", choices=(0, 1)),
         "swizzle": lab.Flag(True, "128-byte swizzled rows for A and B, or plain 16-byte ones"),
     },
-    ladder={
-        "TMA and WGMMA": {"stages": 1, "in_flight": 0},
-        "TMA ring": {"in_flight": 0},
-        "WGMMA in flight": {},
-    },
+    ladder={"TMA and WGMMA": {"in_flight": 0}, "WGMMA in flight": {}},
+    counters=("sm__cycles_elapsed.max", "lts__t_sectors_srcunit_tex_op_read.sum"),
     hopper=True,
     validate=validate,
 )

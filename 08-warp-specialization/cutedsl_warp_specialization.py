@@ -115,6 +115,15 @@ def tile_at(i: Int32, shape: cute.Shape, config: Config) -> tuple[Int32, Int32]:
     return row * config.cluster + block % config.cluster, column
 
 
+def addends_of(c: cute.Tensor | None, bias: cute.Tensor | None, m: Int32) -> list[cute.Tensor]:
+    """What the epilogue adds, each as a matrix of the output's shape."""
+    addends = [] if c is None else [c]
+    if bias is not None:  # one row, m times
+        rows = cute.make_layout((m, bias.shape[0]), stride=(0, 1))
+        addends.append(cute.make_tensor(bias.iterator, rows))
+    return addends
+
+
 def gelu_tanh(x: Float32) -> Float32:
     half = 0.5 * x
     return half + half * cute.math.tanh(x * (0.7978846 + 0.03567741 * x * x), fastmath=True)
@@ -349,9 +358,7 @@ def gemm(
     stream: cuda.CUstream,
 ) -> None:
     config = Config(pingpong, stages, cluster, band, reallocate, activation)
-    addends = [] if const_expr(c is None) else [c]
-    if const_expr(bias is not None):  # one row, M times
-        addends.append(cute.make_tensor(bias.iterator, cute.make_layout(out.shape, stride=(0, 1))))
+    addends = addends_of(c, bias, out.shape[0])
     g2s, s2g = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     g2s_b = cpasync.CopyBulkTensorTileG2SMulticastOp() if const_expr(cluster > 1) else g2s
     tile_a, tile_b = (TILE_M, TILE_K), (config.tile_n, TILE_K)
@@ -372,6 +379,11 @@ def gemm(
     )
 
 
+# ncu's names for the bytes that TMA delivers, and for those among them that are multicast.
+TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"
+MULTICAST_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld_dest_multicast.sum"
+
+
 def predict(spec: lab.Spec) -> dict[str, float | str]:
     """What the schedule implies: how evenly the work is shared, and what it reads."""
     case, cluster = spec.case, spec["cluster"]
@@ -381,13 +393,16 @@ def predict(spec: lab.Spec) -> dict[str, float | str]:
     wave = sm_count() // cluster
     rows_of_a = len({row for row, _ in path[:wave]}) * cluster * TILE_M
     rows_of_b = len({column for _, column in path[:wave]}) * config.tile_n
-    step_bytes = 2 * (cluster * TILE_M + config.tile_n) * TILE_K  # of a whole cluster
+    slots = len(path) * cluster * -(-case.k // TILE_K)  # of all the blocks
+    a_bytes, b_bytes = 2 * TILE_M * TILE_K, 2 * config.tile_n * TILE_K
     return {
-        "ring": f"{config.stages} × {2 * (TILE_M + config.tile_n) * TILE_K} B",
+        "ring": f"{config.stages} × {a_bytes + b_bytes} B",
         "tiles": f"{len(path) * cluster} of {TILE_M} × {config.tile_n}",
         "waves": len(path) / wave,
         "the first wave reads": f"{rows_of_a} rows of A and {rows_of_b} of B",
-        "TMA asks L2 for, MB": len(path) * -(-case.k // TILE_K) * step_bytes / 1e6,
+        "bytes asked of L2": slots * (a_bytes + b_bytes // cluster),
+        TMA_BYTES: slots * (a_bytes + b_bytes),
+        MULTICAST_BYTES: slots * b_bytes * (cluster > 1),
     }
 
 

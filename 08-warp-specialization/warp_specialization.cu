@@ -14,7 +14,7 @@ enum class Activation { none, gelu_tanh };
 constexpr bool kPingPong = PINGPONG;
 constexpr int kTileM = 128, kTileN = kPingPong ? 128 : 256, kTileK = 64;
 constexpr int kPartM = kPingPong ? 128 : 64;
-constexpr int kStages = STAGES ? STAGES : kPingPong ? 6 : 4;
+constexpr int kStages = STAGES ? STAGES : kPingPong ? 6 : 4;  // by default, all that fit
 constexpr int kCluster = CLUSTER;  // blocks, one above the other, that share their tiles of B
 constexpr int kBand = BAND;        // a band of the tile order is this many clusters high
 constexpr int kThreads = 384;      // three warpgroups
@@ -43,7 +43,7 @@ struct alignas(1024) Shared {  // the swizzle repeats every 1024 bytes of addres
   Element d[2][cosize_v<SmemD>];  // the ring is never idle, so each consumer has two chunks here
   uint64_t full[kStages];
   uint64_t empty[kStages];
-  uint64_t turn;
+  uint64_t turn;  // ping-pong only: phase i ends with the main loop of the block's tile i
 };
 
 // Which tiles are this block's. Clusters take turns along a path that sweeps the output band by
@@ -84,7 +84,9 @@ struct Epilogue {
       return Mma<64>{}.get_slice(thread).partition_C(local_tile(matrix, Chunk{}, where));
     };
     const auto bounds = make_shape(m, n);
-    const auto [row, column] = mine(make_identity_tensor(bounds))(0);  // of the first value
+    // A value is inside the matrix if its offset from the thread's first, which is a constant,
+    // is less than the room left there.
+    const auto [row, column] = mine(make_identity_tensor(bounds))(0);
     const auto room = make_coord(m - row, n - column);
     Tensor offsets = Mma<64>{}.get_slice(_0{}).partition_C(make_identity_tensor(Chunk{}));
     Tensor tCgC = mine(make_tensor(c, bounds, make_stride(int64_t{n}, _1{})));
@@ -237,7 +239,7 @@ warp_specialization(__grid_constant__ const TmaA tma_a, __grid_constant__ const 
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       initialize_barrier(smem.full[stage], 1);
-      initialize_barrier(smem.empty[stage], kCluster * (kPingPong ? 4 : 8));  // warps that read it
+      initialize_barrier(smem.empty[stage], kCluster * (kPingPong ? 4 : 8));  // reading warps
     }
     initialize_barrier(smem.turn, 128);
     cutlass::arch::fence_barrier_init();  // TMA must not count bytes on an uninitialised barrier
@@ -265,7 +267,8 @@ void launch(lab::Problem<Element, Element, Element> p) {
   auto tma_a = make_tma_atom(SM90_TMA_LOAD{}, row_major(p.a, p.m, p.k), SmemA{}(_, _, 0), TileA{});
   auto tma_b = make_tma_atom(LoadB{}, row_major(p.b, p.n, p.k), SmemB{}(_, _, 0), TileB{},
                              Int<kCluster>{});
-  auto tma_d = make_tma_atom(SM90_TMA_STORE{}, row_major(p.out, p.m, p.n), SmemD{}(_, _, 0), Chunk{});
+  auto tma_d = make_tma_atom(SM90_TMA_STORE{}, row_major(p.out, p.m, p.n), SmemD{}(_, _, 0),
+                             Chunk{});
 
   auto kernel = warp_specialization<decltype(tma_a), decltype(tma_b), decltype(tma_d)>;
   lab::check(

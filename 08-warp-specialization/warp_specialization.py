@@ -1,4 +1,4 @@
-"""Build warp_specialization.cu, check it against cuBLAS and time it."""
+"""Note 08 in C++: build warp_specialization.cu, check it against cuBLAS and time it."""
 
 import torch
 
@@ -30,11 +30,8 @@ NOTE = lab.Note(
         "pingpong": lab.Flag(False, "the consumers take alternate tiles, or halves of each"),
         "stages": lab.Flag(0, "buffers in the ring; 0 is all that fit", choices=(0, 2, 3, 4, 5, 6)),
     },
-    ladder={
-        "producer warp": {"persistent": False, "band": 1, "cluster": 1},
-        "persistent, L2 order": {"cluster": 1},
-        "multicast": {},
-    },
+    ladder={"persistent, with a producer": {"band": 1, "cluster": 1}, "bands and multicast": {}},
+    counters=("sm__cycles_elapsed.max", "lts__t_sectors_srcunit_tex_op_read.sum"),
     hopper=True,
     validate=validate,
 )
