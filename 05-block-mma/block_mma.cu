@@ -52,10 +52,23 @@ __device__ void load_fragments(Load load, Order order, Global tXgX, Inside tXpX,
   clear(tXrX);
   copy_if(load, tXpX, tXgX, tXrX);
   CUTE_UNROLL
-  for (int fragment = 0; fragment < size<1>(tXrX); ++fragment) {
+  for (int fragment = 0; fragment < size<1>(tXrX); ++fragment) {  // back into the MMA's order
+    copy(tXrX(_, fragment), composition(tCrX(_, fragment, _), order));
+  }
+}
+
+// Every fragment of A by every one of B, as gemm does for whole tensors, but keeping A still: its
+// registers have to be put in order, and nvcc does that again whenever A changes.
+template <class A, class B, class C>
+__device__ void multiply_fragments(Mma mma, A const& tCrA, B const& tCrB, C& tCrC) {
+  CUTE_UNROLL
+  for (int k = 0; k < size<2>(tCrA); ++k) {
     CUTE_UNROLL
-    for (int i = 0; i < size(order); ++i) {  // back into the MMA's order
-      tCrX(_, fragment, _)(order(i)) = tXrX(i, fragment);
+    for (int m = 0; m < size<1>(tCrA); ++m) {
+      CUTE_UNROLL
+      for (int n = 0; n < size<1>(tCrB); ++n) {
+        gemm(mma, tCrC(_, m, n), tCrA(_, m, k), tCrB(_, n, k), tCrC(_, m, n));
+      }
     }
   }
 }
@@ -102,7 +115,7 @@ __global__ void block_mma(T const* a, T const* b, T const* c, T* out, int m, int
       auto at = make_coord(_, _, part, step);
       load_fragments(load_a, OrderA{}, tAgA(at), in_bounds(tAcA(at), shape(mA)), tCrA);
       load_fragments(load_b, OrderB{}, tBgB(at), in_bounds(tBcB(at), shape(mB)), tCrB);
-      gemm(mma, tCrC, tCrA, tCrB, tCrC);  // every fragment of A by every one of B
+      multiply_fragments(mma, tCrA, tCrB, tCrC);
     }
   }
 

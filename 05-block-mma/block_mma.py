@@ -58,7 +58,7 @@ NOTE = lab.Note(
         lab.Case(300, 200, 328, torch.bfloat16, c=True),
         lab.Case(4096, 4096, 4096, torch.bfloat16),
     ],
-    flags={"tile": lab.Flag(128, "rows and columns of a block's tile", (32, 64, 96, 128, 160))},
+    flags={"tile": lab.Flag(128, "rows and columns of a block's tile", (32, 64, 128, 192))},
     ladder={"128×128 tiles": {}},
     counters=(
         "lts__t_sectors_srcunit_tex_op_read.sum",
