@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
+import sys
 import types
 from dataclasses import replace
 
@@ -183,6 +185,15 @@ def test_a_build_is_made_once_and_a_failed_one_leaves_nothing(tmp_path, monkeypa
     assert first == again != edited and len(fills) == 2
 
 
+def test_the_submodules_headers_come_before_the_wheels(tmp_path, monkeypatch):
+    monkeypatch.setattr(lab.nvcc, "LAB", tmp_path / "cutegemm" / "lab")
+    headers = tmp_path / "cutlass" / "include"
+    (headers / "cute").mkdir(parents=True)
+    assert "cutlass_library" in lab.nvcc.find_headers().parts
+    (headers / "cute" / "tensor.hpp").touch()
+    assert lab.nvcc.find_headers() == headers
+
+
 def test_the_cpp_binding_passes_every_field_and_notices_edits(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=77))
@@ -239,11 +250,39 @@ def test_counters_stand_beside_their_predictions():
     assert rows(second)[1:] == [["ratio", "n/a", "4"], ["odd", "1.50"]]
 
 
-def test_a_new_profile_keeps_the_old_ones(tmp_path, monkeypatch):
+@pytest.fixture
+def pretend_ncu(tmp_path, monkeypatch):
+    """An ncu that keeps its command line as its report, and finds one launch in any report."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "ncu").write_text(
+        f"#!{sys.executable}\n"
+        "import os, sys\n"
+        "if '--export' in sys.argv:\n"
+        "    with open(sys.argv[sys.argv.index('--export') + 1], 'w') as report:\n"
+        "        print(os.environ['ENABLE_PROF'], *sys.argv[1:], file=report)\n"
+        "else:\n"
+        '    print(\'"ID","launch__registers_per_thread"\\n"0","99"\')\n'
+    )
+    (tmp_path / "bin" / "ncu").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setattr(profile, "missing_gpu", lambda hopper: None)
     monkeypatch.chdir(tmp_path)
-    for expected in ("gemm.ncu-rep", "gemm-2.ncu-rep", "gemm-3.ncu-rep"):
-        assert profile.unused_path("gemm").name == expected
-        (tmp_path / expected).touch()
+
+
+def test_a_profile_attaches_the_source_and_keeps_earlier_reports(pretend_ncu, tmp_path, capsys):
+    (tmp_path / "cutedsl_minimal_gemm.ncu-rep").write_text("a baseline")
+    profile.main([str(ROOT / "01-minimal-gemm"), "dsl", "--case", "2"])
+    assert re.search(r"registers per thread +99\n", capsys.readouterr().out)
+    assert (tmp_path / "cutedsl_minimal_gemm.ncu-rep").read_text() == "a baseline"
+    command = (tmp_path / "cutedsl_minimal_gemm-2.ncu-rep").read_text()
+    assert command.startswith("1 --clock-control none") and "--import-source yes" in command
+    assert command.endswith("cutedsl_minimal_gemm.py --case 2\n")
+
+
+def test_a_profile_that_misses_a_launch_is_an_error(pretend_ncu):
+    assert "1 launches for 2 cases" in status_of(
+        profile.main, [str(ROOT / "01-minimal-gemm"), "dsl"]
+    )
 
 
 def test_an_exercise_hints_at_a_wrong_answer_but_hides_no_bug(capsys):

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from cutegemm.lab import ladder, ladder_results
 from cutegemm.lab.folders import ROOT, note_folders
 
 FENCE = re.compile(r"^ *```(\w*) *(\S*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -130,3 +131,12 @@ def test_the_solution_passes(folder, run, tmp_path):
     done = run(exercise)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1] == "Correct"
+
+
+def test_the_ladder_shows_the_stored_results_of_todays_steps():
+    docs = ROOT / "docs"
+    results = ladder_results.read(docs)
+    assert ladder_results.table(results) in (docs / "notes.md").read_text()
+    assert ladder_results.chart(results).svg() == (docs / "ladder.svg").read_text()
+    measured = [(step["note"], step["label"]) for step in results["steps"]]
+    assert measured == [(step.note, step.label) for step in ladder.find_steps()]
