@@ -1,6 +1,7 @@
 """torch.compile: around cuBLAS as it comes, and with Triton's GEMM templates in cuBLAS's place."""
 
 import functools
+import logging
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def fusing_ways(case: Case) -> dict[str, Way]:
 
 
 def triton_ways(case: Case) -> dict[str, Way]:
+    # The tuner logs a traceback for each template that does not fit in shared memory.
+    logging.getLogger("torch._inductor.select_algorithm").disabled = True
     return {"max-autotune": _compile(case, _TRITON_ONLY)}
 
 
