@@ -83,7 +83,8 @@ def launch(
 
 
 def predict(spec: lab.Spec) -> dict[str, float | str]:
-    return explain(spec, **capture(lambda: {"mma": make_mma(**spec.settings)}))
+    flags = spec["warps_m"], spec["warps_n"], spec["permute"]
+    return explain(spec, **capture(lambda: {"mma": make_mma(*flags)}))
 
 
 KERNEL = lab.Dsl(NOTE, launch, predict)

@@ -51,7 +51,7 @@ __global__ void tiled_mma(T const* a, T const* b, T const* c, T* out, int m, int
 
   clear(tCrD);
   if (c != nullptr) copy_aligned(thr_mma.partition_C(gC), tCrD);
-  copy(tCrD, tCrC);  // converts to fp32
+  transform(tCrD, tCrC, [](T x) { return float(x); });
 
   for (int step = 0; step < size<3>(tCgA); ++step) {
     copy_aligned(tCgA(_, _, _, step), tCrA);
@@ -59,7 +59,7 @@ __global__ void tiled_mma(T const* a, T const* b, T const* c, T* out, int m, int
     gemm(mma, tCrC, tCrA, tCrB, tCrC);  // MMA_M × MMA_N × MMA_K instructions
   }
 
-  copy(tCrC, tCrD);  // rounds to bf16
+  transform(tCrC, tCrD, [](float x) { return T(x); });
   copy_aligned(tCrD, tCgD);
 }
 

@@ -79,7 +79,7 @@ __global__ void tiled_copy(T const* a, T const* b, T const* c, T* out, int m, in
 
   clear(tCrD);
   if (c != nullptr) copy(copy_c, thr_copy_c.partition_S(gC), tDrD);
-  copy(tCrD, tCrC);  // converts to fp32
+  transform(tCrD, tCrC, [](T x) { return float(x); });
 
   for (int step = 0; step < size<3>(tAgA); ++step) {
     copy(load_a, tAgA(_, _, _, step), tArA);
@@ -89,7 +89,7 @@ __global__ void tiled_copy(T const* a, T const* b, T const* c, T* out, int m, in
     gemm(mma, tCrC, tCrA, tCrB, tCrC);
   }
 
-  copy(tCrC, tCrD);  // rounds to bf16
+  transform(tCrC, tCrD, [](float x) { return T(x); });
   copy(copy_c, tDrD, tDgD);
 }
 
