@@ -30,7 +30,8 @@ def heading(results: Results) -> Text:
     if rates := results.rates:
         lines.append(
             f"Floor: {rates.flops / 1e12:.0f} TFLOP/s or {rates.bytes / 1e12:.2f} TB/s. "
-            "Times are in µs; a ratio above 1 means that cutegemm is faster."
+            "Times are in µs. A ratio above 1 means that cutegemm is faster. "
+            "The error is ours as a multiple of cuBLAS's."
         )
     return Text("\n".join(lines) + "\n")
 
@@ -57,10 +58,9 @@ def closing_report(results: Results) -> Iterator[Table | Text]:
 
 
 def _table(name: str, *headers: str) -> Table:
-    table = Table(title=Text(name, "bold"), title_justify="left", box=box.SIMPLE_HEAD)
-    table.collapse_padding, table.pad_edge = True, False
+    table = Table(title=Text(name, "bold"), title_justify="left", box=box.SIMPLE_HEAD, padding=0)
     for index, header in enumerate(headers):
-        table.add_column(Text(header), "", justify="right" if index else "left", overflow="fold")
+        table.add_column(Text(header), justify="right" if index else "left")
     return table
 
 
@@ -81,7 +81,7 @@ def _ratio(ratio: float | None) -> Text:
 def _time_table(name: str, rows: Sequence[Row], rates: Rates) -> Table:
     peers = rivals(rows)
     versus = [header for peer in peers for header in (title(peer), "ratio")]
-    table = _table(name, "M×N×K", "floor", OURS, "spread", "TFLOP/s", *versus, "error/\ncuBLAS's")
+    table = _table(name, "M×N×K", "floor", OURS, "spread", "TFLOP/s", *versus, "error")
     for row in rows:
         seconds = row.seconds(OURS)
         cells: list[str | Text] = [str(row.case), _microseconds(rates.floor(row.case))]
@@ -129,8 +129,8 @@ def _cost_table(rows: Sequence[Row]) -> Table:
         "a call's other costs",
         "",
         "host µs,\nmedian",
-        "relative error,\nlargest",
-        "MB beyond the output,\nlargest if aligned",
+        " relative error,\nlargest",
+        " MB beyond the output,\nlargest if aligned",
         "\nif not",
     )
     for contender in dict.fromkeys(contender for row in rows for contender in row.outcomes):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 LOG_WIDTH = 200  # a pipe or a file has no edge to fold a table at
 LOG_SECONDS = 10
@@ -14,9 +15,12 @@ LOG_SECONDS = 10
 
 def show(*reports: RenderableType) -> None:
     console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = LOG_WIDTH
+    width = console.width if console.is_terminal else LOG_WIDTH
     for report in reports:
+        console.width = width
+        if isinstance(report, Table) and report.show_header:  # squeezed, it would split numbers
+            natural = console.measure(report, options=console.options.update_width(LOG_WIDTH))
+            console.width = max(width, natural.maximum)
         console.print(report)
 
 

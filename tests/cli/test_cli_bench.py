@@ -134,3 +134,11 @@ def test_a_real_run_records_everything(tmp_path):
     assert row.outcomes["cutegemm"].extra_bytes == 0
     assert results.first_call.case == row.case
     assert {"gpu", "driver", "torch", "nvidia-cutlass-dsl"} <= set(results.environment)
+
+
+def test_a_narrow_terminal_splits_no_number(measured, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "40")
+    assert bench("--shape 4096 4096 4096") == 0
+    output = capsys.readouterr().out
+    assert (output.count("4096×4096×4096"), output.count("1000000.0")) == (2, 2)
