@@ -11,7 +11,7 @@ from cutlass.memory import SmemAllocator
 from hopper_wgmma import NOTE
 
 from cutegemm.lab.capture import capture
-from cutegemm.lab.traffic import bank_conflicts
+from cutegemm.lab.traffic import SECTOR_BYTES, bank_conflicts
 
 TILE_M, TILE_K = 128, 64
 CHUNK = (TILE_M, 64)  # the epilogue works on pieces of this shape
@@ -223,7 +223,7 @@ def gemm(
     ).launch(grid=cute.ceil_div(out.shape, tile_d), block=THREADS, stream=stream)
 
 
-TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"  # ncu's name for them
+TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"  # delivered, says ncu
 
 
 def predict(spec: lab.Spec) -> dict[str, float | str]:
@@ -243,15 +243,18 @@ def predict(spec: lab.Spec) -> dict[str, float | str]:
     stage_bytes = 2 * (TILE_M + tile_n) * TILE_K
     blocks, steps = -(-case.m // TILE_M) * -(-case.n // tile_n), -(-case.k // TILE_K)
     stores = bank_conflicts(objects["r2s"].dst, sD, element_bytes=2, tile=(TILE_M, tile_n))
-    return {
+    prediction: dict[str, float | str] = {
         "A in shared memory": str(sA),
         "TMA boxes for a tile of A": f"{TILE_K // width} of {TILE_M} rows × {2 * width} B",
         "A's descriptors": f"start at {starts} B; stride {2 * address(8, 0, 0)} B",
         "ring": f"{stages} × {stage_bytes} B",
         "grid": f"{blocks} blocks of {steps} steps",
-        TMA_BYTES: blocks * steps * stage_bytes,
         lab.SHARED_STORE_CONFLICTS: blocks * stores.conflicts,
     }
+    if case.m % TILE_M == case.n % tile_n == case.k % TILE_K == 0:  # no box is partly zeros
+        waste = max(1, SECTOR_BYTES // (2 * width))  # a row of a box travels as whole sectors
+        prediction[TMA_BYTES] = blocks * steps * stage_bytes * waste
+    return prediction
 
 
 KERNEL = lab.Dsl(NOTE, gemm, predict=predict, dynamic=True)

@@ -395,15 +395,17 @@ def predict(spec: lab.Spec) -> dict[str, float | str]:
     rows_of_b = len({column for _, column in path[:wave]}) * config.tile_n
     slots = len(path) * cluster * -(-case.k // TILE_K)  # of all the blocks
     a_bytes, b_bytes = 2 * TILE_M * TILE_K, 2 * config.tile_n * TILE_K
-    return {
+    prediction: dict[str, float | str] = {
         "ring": f"{config.stages} × {a_bytes + b_bytes} B",
         "tiles": f"{len(path) * cluster} of {TILE_M} × {config.tile_n}",
         "waves": len(path) / wave,
         "the first wave reads": f"{rows_of_a} rows of A and {rows_of_b} of B",
-        "bytes asked of L2": slots * (a_bytes + b_bytes // cluster),
-        TMA_BYTES: slots * (a_bytes + b_bytes),
-        MULTICAST_BYTES: slots * b_bytes * (cluster > 1),
     }
+    if case.m % (cluster * TILE_M) == case.n % config.tile_n == case.k % TILE_K == 0:
+        prediction["bytes asked of L2"] = slots * (a_bytes + b_bytes // cluster)
+        prediction[TMA_BYTES] = slots * (a_bytes + b_bytes)
+        prediction[MULTICAST_BYTES] = slots * b_bytes * (cluster > 1)
+    return prediction
 
 
 KERNEL = lab.Dsl(NOTE, gemm, predict=predict, dynamic=True)

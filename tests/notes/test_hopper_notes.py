@@ -1,7 +1,8 @@
-"""What is particular to notes 07 and 08: their flags, the tile order and the exercises' hints."""
+"""What is particular to notes 07 and 08: their flags, the tile order, the tour and the hints."""
 
 import importlib.util
 import itertools
+import re
 import sys
 from dataclasses import replace
 
@@ -79,6 +80,15 @@ def test_the_path_visits_every_tile_once(rows, columns, band):
     sweep = sys.modules[port(SPECIALIZATION).source.stem].sweep
     path = [sweep(place, rows, columns, band) for place in range(rows * columns)]
     assert sorted(path) == list(itertools.product(range(rows), range(columns)))
+
+
+def test_the_tour_names_what_the_library_defines():
+    text = (SPECIALIZATION / "README.md").read_text(encoding="utf-8")
+    links = re.findall(r"\[`(\w+)`\]\(\.\./(cutegemm/\S+?\.py)\)", text)
+    assert links
+    for name, path in links:
+        source = (ROOT / path).read_text(encoding="utf-8")
+        assert re.search(rf"^(class|def) {name}\b", source, re.MULTILINE), f"{path} has no {name}"
 
 
 @pytest.mark.parametrize(
