@@ -2,15 +2,21 @@
 
 from cutegemm import lab  # isort: skip (first, because it explains a missing DSL)
 
+from functools import partial
+from math import prod
+
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
+from cost_model import CLUSTERS, KERNELS, TILE_K, Plan, cost
 from cutlass import BFloat16, Constexpr, Float32, Int32, const_expr
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 from dynamic_shapes import NOTE
 
-TILE_K = 64
+from cutegemm.lab.capture import capture
+from cutegemm.lab.traffic import bank_conflicts
+
 RING_BYTES = 192 * 1024
 RUN = (1, 4)  # the epilogue works on pieces of this shape
 
@@ -49,12 +55,19 @@ def tma_partition(tma: cute.CopyAtom, s: cute.Tensor, g: cute.Tensor) -> tuple[c
     return cpasync.tma_partition(tma, 0, cute.make_layout(1), s, g)
 
 
+def share(steps: Int32, rank: Int32, split: int) -> tuple[Int32, Int32]:
+    """A block's first step, and how many it has. Shares differ by at most one, and may be empty."""
+    first = steps * rank // split
+    return first, steps * (rank + 1) // split - first
+
+
 def gelu_tanh(x: Float32) -> Float32:
     half = 0.5 * x
     return half + half * cute.math.tanh(x * (0.7978846 + 0.03567741 * x * x), fastmath=True)
 
 
 def mine(tensor: cute.Tensor, row: Int32, run: Int32) -> cute.Tensor:
+    """The four neighbours in a row that one thread finishes."""
     return cute.local_tile(tensor, RUN, (row, run))[0, None]
 
 
@@ -148,9 +161,7 @@ def dynamic_shapes(
     gB = cute.local_tile(mB, (tile_n, TILE_K), (tile[1], None))
     tAsA, tAgA = tma_partition(tma_a, sA, gA)  # (TMA, STAGE) and (TMA, STEP)
     tBsB, tBgB = tma_partition(tma_b, sB, gB)
-    # This block's share of the steps. Shares differ by at most one step, and may be empty.
-    first = cute.size(gA, mode=[2]) * rank // split
-    steps = cute.size(gA, mode=[2]) * (rank + 1) // split - first
+    first, steps = share(cute.size(gA, mode=[2]), rank, split)
 
     if thread == 0:
         for stage in cutlass.range_constexpr(stages):
@@ -229,16 +240,32 @@ def gemm(
     )
 
 
+# ncu's names for the bytes that TMA delivers, the blocks, and the clusters that can run at once.
 TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"
+BLOCKS, CLUSTERS_AT_ONCE = "launch__grid_size", "launch__cluster_max_active"
 
 
 def predict(spec: lab.Spec) -> dict[str, float | str]:
-    case, tm, tn = spec.case, spec["tile_m"], spec["tile_n"]
-    tiles = -(-case.m // tm) * -(-case.n // tn)
-    return {
-        "launch__grid_size": tiles * spec["split"],
-        TMA_BYTES: tiles * -(-case.k // TILE_K) * 2 * (tm + tn) * TILE_K,
+    """What the plan wastes, what the model expects of it, and the traffic that it causes."""
+    (m, n, k), plan = spec.case.shape, Plan(spec["tile_m"], spec["tile_n"], spec["split"])
+    shape, tile = (m, n, k), (plan.tile_m, plan.tile_n)
+    tiles, waves, steps = plan.tiles(shape), plan.waves(shape), -(-k // TILE_K)
+    objects = capture(lambda: {"mma": make_mma(*tile), "sD": make_partial_layout(*tile)})
+    stores = bank_conflicts(objects["mma"].c, objects["sD"], element_bytes=4)
+    rivals = sorted((other for other in KERNELS if other != plan), key=partial(cost, shape))
+    predicted: dict[str, float | str] = {
+        "tiles": f"{tiles}, {m * n / (tiles * prod(tile)):.0%} full",
+        "waves": f"{waves}, on {tiles * plan.split / (waves * CLUSTERS[1]):.0%} of the SMs",
+        "steps by rank": " ".join(str(share(steps, r, plan.split)[1]) for r in range(plan.split)),
+        "the model expects": f"{cost(shape, plan):.1f} µs of {plan}",
+        "its rivals": ", ".join(f"{cost(shape, other):.1f} of {other}" for other in rivals[:3]),
+        TMA_BYTES: tiles * steps * 2 * sum(tile) * TILE_K,
+        lab.SHARED_STORE_CONFLICTS: tiles * plan.split * stores.conflicts,
+        BLOCKS: tiles * plan.split,
     }
+    if plan.split > 1:
+        predicted[CLUSTERS_AT_ONCE] = CLUSTERS[plan.split]
+    return predicted
 
 
 KERNEL = lab.Dsl(NOTE, gemm, predict=predict, dynamic=True)

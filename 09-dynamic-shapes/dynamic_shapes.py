@@ -37,7 +37,6 @@ NOTE = PlannedNote(
         "tile_n": lab.Flag(0, "columns of a tile; 0 asks the model", choices=(0, *TILES_N)),
         "split": lab.Flag(0, "blocks that share a tile; 0 asks the model", choices=(0, *SPLITS)),
     },
-    counters=("launch__grid_size", "launch__cluster_max_active"),
     hopper=True,
     validate=validate,
 )
