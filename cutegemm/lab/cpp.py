@@ -62,13 +62,13 @@ class Cuda(Kernel):
     def load(self, spec: Spec) -> Launch:
         function = self.library(spec).lab_launch
         function.argtypes, function.restype = [ctypes.POINTER(Problem)], ctypes.c_char_p
-        sizes = (*spec.case.shape, sm_count())
+        multiprocessors = sm_count()
 
         def launch(x: Operands) -> None:
+            sizes = (*x.out.shape, x.a.shape[1], multiprocessors)
             pointers = (None if t is None else t.data_ptr() for t in (x.a, x.b, x.c, x.bias, x.out))
-            if error := function(
-                Problem(*pointers, torch.cuda.current_stream().cuda_stream, *sizes)
-            ):
+            stream = torch.cuda.current_stream().cuda_stream
+            if error := function(Problem(*pointers, stream, *sizes)):
                 raise RuntimeError(f"{self.source.name}: {error.decode()}")
 
         return launch
