@@ -61,6 +61,15 @@ def share(steps: Int32, rank: Int32, split: int) -> tuple[Int32, Int32]:
     return first, steps * (rank + 1) // split - first
 
 
+def addends_of(c: cute.Tensor | None, bias: cute.Tensor | None, m: Int32) -> list[cute.Tensor]:
+    """What the epilogue adds, each as a matrix of the output's shape."""
+    addends = [] if c is None else [c]
+    if bias is not None:  # one row, m times
+        rows = cute.make_layout((m, bias.shape[0]), stride=(0, 1))
+        addends.append(cute.make_tensor(bias.iterator, rows))
+    return addends
+
+
 def gelu_tanh(x: Float32) -> Float32:
     half = 0.5 * x
     return half + half * cute.math.tanh(x * (0.7978846 + 0.03567741 * x * x), fastmath=True)
@@ -225,9 +234,7 @@ def gemm(
     split: Constexpr[int],
     stream: cuda.CUstream,
 ) -> None:
-    addends = [] if const_expr(c is None) else [c]
-    if const_expr(bias is not None):  # one row, M times
-        addends.append(cute.make_tensor(bias.iterator, cute.make_layout(out.shape, stride=(0, 1))))
+    addends = addends_of(c, bias, out.shape[0])
     g2s = cpasync.CopyBulkTensorTileG2SOp()
     tile_a, tile_b = (tile_m, TILE_K), (tile_n, TILE_K)
     tma_a, mA = cpasync.make_tiled_tma_atom(g2s, a, make_smem_layout(tile_a), tile_a)

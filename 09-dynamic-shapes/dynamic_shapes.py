@@ -13,8 +13,8 @@ class PlannedNote(lab.Note):
     """A note whose flags, where they are left at 0, are settled by the cost model."""
 
     def spec(self, case: lab.Case, chosen: Mapping[str, Setting] | None = None) -> lab.Spec:
-        flags = super().spec(case, chosen).settings
-        plan = choose(case.shape, **{name: int(value) for name, value in flags.items()})
+        asked = super().spec(case, chosen)
+        plan = choose(case.shape, asked["tile_m"], asked["tile_n"], asked["split"])
         return lab.Spec(case, plan._asdict())
 
 
