@@ -21,9 +21,8 @@ def make_mma(warps_m: int, warps_n: int, permute: bool) -> cute.TiledMma:
     if permute:
         # The MMA counts columns as (pair, lane, warp, repeat). Put each repeat beside its pair.
         repeats = 32 // (8 * warps_n)
-        columns = cute.make_layout(
-            (2, 4, warps_n, repeats), stride=(1, 2 * repeats, 8 * repeats, 2)
-        )
+        stride = (1, 2 * repeats, 8 * repeats, 2)
+        columns = cute.make_layout((2, 4, warps_n, repeats), stride=stride)
         return cute.make_tiled_mma(atom, warps, permutation_mnk=(32, columns, 16))
     return cute.make_tiled_mma(atom, warps, permutation_mnk=(32, 32, 16))
 

@@ -16,8 +16,9 @@ VECTORS = (2, 4, 8)
 
 def objects() -> dict[str, Any]:
     threads, values = cute.make_layout((8, 4), stride=(4, 1)), cute.make_layout((1, 4))
+    along_rows = cute.make_tiled_copy_tv(copy_atom(4), threads, values)
     return {
-        "along rows": cute.make_tiled_copy_tv(copy_atom(4), threads, values),
+        "along rows": along_rows,
         **{f"mma {vector}": make_mma(vector) for vector in VECTORS},
         **{f"load {vector}": make_copies(vector)["load_a"] for vector in VECTORS},
     }
