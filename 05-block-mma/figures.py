@@ -1,6 +1,5 @@
 """Note 05's figures, from the tiled MMA and the copies of cutedsl_block_mma.py."""
 
-import numpy as np
 from block_mma import NOTE
 from cutedsl_block_mma import SLICE_K, make_copies, make_mma
 
@@ -75,7 +74,7 @@ def corner(load: ThreadMap) -> draw.Panel:
     assert load.atom_values is not None
     height, width = load.tile
     top, left = (RAGGED.m - 1) // height * height, (RAGGED.k - 1) // width * width
-    rows, columns = np.arange(16), np.arange(0, width, load.atom_values)
+    rows, columns = range(16), range(0, width, load.atom_values)
 
     def cell(row: int, column: int) -> draw.Cell:
         (thread, _), *_ = load.owners(row, column)
@@ -88,7 +87,7 @@ def corner(load: ThreadMap) -> draw.Panel:
         [[cell(row, column) for column in columns] for row in rows],
         title=f"The last corner of the {RAGGED.m}×{RAGGED.k} A",
         caption=["a cell is 8 elements; all but the green ones become zeros"],
-        row_labels=(top + rows).tolist(),
+        row_labels=[top + row for row in rows],
         column_labels=[f"k={left + column}" for column in columns],
     )
 

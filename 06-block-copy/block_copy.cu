@@ -45,10 +45,14 @@ using S2RB = decltype(make_tiled_copy_B(LdMatrix{}, Mma{}));
 // C and the output move in pairs, which the MMA's own order already keeps together.
 using CopyC = decltype(make_tiled_copy_C(Copy_Atom<UniversalCopy<uint32_t>, T>{}, Mma{}));
 
-// For each of a thread's coordinates, whether it lies inside the matrix.
+// For each of a thread's coordinates, whether it lies inside the matrix. Their offsets from the
+// first one are constants, so comparing those with the room that is left saves registers.
 template <class Coords, class Extents>
 __device__ auto in_bounds(Coords coords, Extents extents) {
-  return lazy::transform(coords, [=](auto coord) { return elem_less(coord, extents); });
+  auto [row, column] = coords(0);
+  auto room = make_coord(get<0>(extents) - row, get<1>(extents) - column);
+  Tensor offsets = make_coord_tensor(coords.layout());
+  return lazy::transform(offsets, [=](auto offset) { return elem_less(offset, room); });
 }
 
 // Start one step of A or B on its way into the ring, with zeros for what lies outside.

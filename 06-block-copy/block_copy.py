@@ -18,7 +18,8 @@ def validate(spec: lab.Spec) -> None:
     if spec.case.n % 8 or spec.case.k % 8:
         raise ValueError("rows must start on 16-byte boundaries: make N and K multiples of 8")
     if not missing_gpu(hopper=False):
-        limit = torch.cuda.get_device_properties().shared_memory_per_block_optin
+        gpu = torch.cuda.get_device_properties()
+        limit = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         if (ring := spec["stages"] * 2 * 2 * TILE * TILE_K) > limit:
             raise ValueError(
                 f"the ring takes {ring:,} bytes of shared memory, and this GPU gives a block "
