@@ -1,11 +1,11 @@
 """A fused Hopper GEMM for PyTorch, written in the CuTe DSL."""
 
 __version__ = "0.1.0"
-__all__ = ["gemm", "linear"]
+__all__ = ["gemm", "linear", "warm_up"]
 
 try:
-    from cutegemm.calls import gemm, linear
-except ImportError as error:
+    from cutegemm.calls import gemm, linear, warm_up
+except Exception as error:
     # `cutegemm doctor` has to start without the DSL, so only a use of the calls is an error.
     _cause = error
 

@@ -11,6 +11,8 @@ import torch
 import cutegemm
 from cutegemm.bench.results import Rates
 from cutegemm.bench.timer import time_on_device
+from cutegemm.jit.device import local_device
+from cutegemm.planning.table import table_in_use
 
 FLOPS_PER_SM_CLOCK = 4096  # an H100's four tensor cores, on dense 16-bit operands
 COPY_BYTES = 2**29
@@ -40,6 +42,7 @@ def describe_environment() -> dict[str, str]:
         "platform": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "cutegemm": cutegemm.__version__,
+        "tuning_table": "in use" if table_in_use(local_device()).spans else "none",
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
     }

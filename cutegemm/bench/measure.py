@@ -21,7 +21,7 @@ HOST_ROUNDS = 5
 
 def measure(case: Case, contenders: Mapping[str, Contender], rounds: int = ROUNDS) -> Row:
     """Each contender's fastest correct way on the current GPU. With rounds=0, only check."""
-    _release_dead_graphs()
+    release_dead_graphs()
     generator = torch.Generator(DEVICE).manual_seed(0)
     count = cold_copies(case.input_bytes) if rounds else 1
     copies = [make_operands(case, DEVICE, generator) for _ in range(count)]
@@ -96,7 +96,7 @@ def _host_seconds(way: Way, operands: Operands, device_seconds: float) -> float:
     return time_on_host(functools.partial(way, operands), HOST_ROUNDS, calls).seconds
 
 
-def _release_dead_graphs() -> None:
+def release_dead_graphs() -> None:
     """A graph's memory outlives it, and torch cannot reclaim any while it captures the next."""
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 4:
         torch.cuda.empty_cache()

@@ -7,8 +7,9 @@ import torch
 from cutegemm.calls.dispatch import dispatch
 from cutegemm.calls.preview import Preview, preview
 from cutegemm.calls.request import GEMM, LINEAR
+from cutegemm.calls.warm_up import warm_up
 
-__all__ = ["Preview", "gemm", "linear", "preview"]
+__all__ = ["Preview", "gemm", "linear", "preview", "warm_up"]
 
 
 def gemm(

@@ -1,13 +1,13 @@
 """The way from a public call to its launch: long the first time, one lookup after that."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from cutegemm.calls.decision import decide
 from cutegemm.calls.launch import Launcher
-from cutegemm.calls.lowering import lower
+from cutegemm.calls.lowering import contiguous_strides
 from cutegemm.calls.overlap import check_apart, check_distinct_elements
 from cutegemm.calls.request import (
     Form,
@@ -19,27 +19,43 @@ from cutegemm.calls.request import (
     resolve_activation,
 )
 from cutegemm.jit.device import describe_device
-from cutegemm.planning.plan import Plan
-from cutegemm.planning.planner import choose_plan
-from cutegemm.planning.problem import TMA_ALIGNMENT, Problem
+from cutegemm.planning.plan import Choice
+from cutegemm.planning.problem import TMA_ALIGNMENT
 
 MAX_REMEMBERED = 16384  # calls; forgetting one costs its planning again, but no compilation
 
 
 class Prepared(NamedTuple):
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     launcher: Launcher | None  # None for an empty result
+
+    def run(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        out: torch.Tensor | None,
+        c: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        alpha: float,
+        beta: float,
+    ) -> torch.Tensor:
+        if out is None:
+            out = torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
+        if self.launcher is not None:
+            self.launcher.launch(a, b, out, c, bias, alpha, beta)
+        return out
 
 
 _prepared: dict[tuple, Prepared] = {}
 
 
-def prepare(
-    request: Request, ignore_c: bool = False, planner: Callable[[Problem], Plan] | None = None
-) -> Prepared:
-    """Check, plan and compile. The tuner and the tests bring their own `planner`."""
+def prepare(request: Request, ignore_c: bool = False, choice: Choice | None = None) -> Prepared:
+    """Check, plan and compile. The tuner and the tests bring their own `choice`."""
     shape = check_arguments(request)
     activation = resolve_activation(request.activation)
     check_devices(request)
@@ -47,11 +63,10 @@ def prepare(
     if math.prod(shape):
         if request.out is not None:
             check_distinct_elements(request.out)
-        lowered = lower(request._replace(c=None) if ignore_c else request, shape)
-        problem = lowered.problem
-        plan = planner(problem) if planner else choose_plan(problem, describe_device(device.index))
+        used = request._replace(c=None) if ignore_c else request
+        lowered, plan, _ = decide(used, shape, describe_device(device.index), choice)
         launcher = Launcher(lowered, plan, activation, device)
-    return Prepared(shape, request.result_dtype(), device, launcher)
+    return Prepared(shape, contiguous_strides(shape), request.result_dtype(), device, launcher)
 
 
 def forget_calls() -> None:
@@ -105,11 +120,7 @@ def dispatch(
         for tensor in (a, b, bias, c, out):
             if tensor is not None and tensor.requires_grad:
                 refuse_gradients(Request(*arguments))
-    if out is None:
-        out = torch.empty(prepared.shape, dtype=prepared.dtype, device=prepared.device)
-    elif prepared.launcher is not None:
+    if out is not None and prepared.launcher is not None:
         check_apart(Request(form, a, b, bias, None if beta == 0 else c), out)
         torch.autograd.graph.increment_version(out)
-    if prepared.launcher is not None:
-        prepared.launcher(a, b, out, c, bias, alpha, beta)
-    return out
+    return prepared.run(a, b, out, c, bias, alpha, beta)

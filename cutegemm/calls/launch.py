@@ -24,7 +24,7 @@ class Launcher:
         self._workspace_bytes = plan.workspace_bytes
         self._device, self._index = device, device.index
 
-    def __call__(
+    def launch(
         self,
         a: torch.Tensor,
         b: torch.Tensor,
@@ -37,12 +37,12 @@ class Launcher:
         # torch.cuda's public wrappers of these two calls cost more than the launch itself.
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
-                return self(a, b, out, c, bias, alpha, beta)
+                return self.launch(a, b, out, c, bias, alpha, beta)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
 
         # Temporaries come from torch's allocator, which orders their reuse by stream and graph.
         if self._replaces_operands:
-            a, b = self._replace(a, b)
+            a, b = replace_operands(self._lowered, a, b)
         workspace = None
         if self._workspace_bytes:
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
@@ -63,11 +63,15 @@ class Launcher:
                 stream,
             )
 
-    def _replace(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._lowered.empty_k:
-            zeros = a.new_zeros(ZEROS)
-            return zeros, zeros
-        return _padded(a, self._lowered.copies[0]), _padded(b, self._lowered.copies[1])
+
+def replace_operands(
+    lowered: Lowered, a: torch.Tensor, b: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tensors that the lowered problem describes."""
+    if lowered.empty_k:
+        zeros = a.new_zeros(ZEROS)
+        return zeros, zeros
+    return _padded(a, lowered.copies[0]), _padded(b, lowered.copies[1])
 
 
 def _padded(tensor: torch.Tensor, copy: View | None) -> torch.Tensor:

@@ -77,20 +77,28 @@ def dtype_name(dtype: torch.dtype) -> DType:
     return cast(DType, str(dtype).removeprefix("torch."))
 
 
-def lower(request: Request, shape: tuple[int, ...]) -> Lowered:
-    """`request` has passed its checks, and its result, of this `shape`, is not empty."""
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(max(math.prod(shape[i + 1 :]), 1) for i in range(len(shape)))
+
+
+def lower(
+    request: Request, shape: tuple[int, ...], pad: tuple[bool, bool] = (True, True)
+) -> Lowered:
+    """`request` has passed its checks, and its result, of this `shape`, is not empty.
+
+    `pad` says whether a, and b, become a padded copy should TMA be unable to address them.
+    """
     tensors = (request.a, request.b, request.out, request.c, request.bias)
     views = [None if tensor is None else View.of(tensor) for tensor in tensors]
     if views[OUT] is None:
-        strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-        views[OUT] = View(dtype_name(request.result_dtype()), shape, strides)
+        views[OUT] = View(dtype_name(request.result_dtype()), shape, contiguous_strides(shape))
     copies: list[View | None] = [None, None]
     while True:
         problem, outer = _describe(request, views)
         stuck = [
             role
             for role, operand, rows in ((A, problem.a, problem.m), (B, problem.b, problem.n))
-            if not operand.addressable(rows, problem.k)
+            if pad[role] and not operand.orientation(rows, problem.k)[1]
         ]
         if not stuck:
             return Lowered(problem, (copies[A], copies[B]), outer, request.a.shape[-1] == 0)
@@ -138,8 +146,8 @@ def _describe(request: Request, views: list[View | None]) -> tuple[Problem, tupl
 
     c, bias = (view and operand(role, view) for role, view in enumerate(views[C:], C))
     operands = (operand(A, a), operand(B, b), operand(OUT, out), c, bias)
-    sizes = (row.size, n, k, (first.size, second.size))
-    return Problem(*sizes, *operands, activated=request.activation is not None), outer
+    activated = request.activation is not None
+    return Problem(row.size, n, k, (first.size, second.size), *operands, activated), outer
 
 
 def _merge(dimensions: list[Dimension]) -> list[Dimension]:

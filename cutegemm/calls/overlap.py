@@ -1,13 +1,15 @@
 """Whether writing `out` would change an input, or `out` itself."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 
 from cutegemm.calls.request import Request
 
-MAX_WORK = 100_000  # the exact question is NP-hard; views that stay in doubt count as overlapping
+# The exact question is NP-hard. Views that are still in doubt after this count as overlapping.
+MAX_WORK: Any = 100_000
 
 
 def span(tensor: torch.Tensor) -> int:

@@ -6,19 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
-from cutegemm.calls.lowering import Lowered, lower
+from cutegemm.calls.decision import decide
 from cutegemm.calls.request import GEMM, Request, as_scale, check_arguments, resolve_activation
 from cutegemm.jit.compiler import machine_code
 from cutegemm.jit.device import local_device
 from cutegemm.jit.sass import MachineCode
 from cutegemm.kernels.activations import Activation
 from cutegemm.planning.plan import Plan
-from cutegemm.planning.planner import choose_plan
 
 
 @dataclass(frozen=True)
 class Preview:
-    lowered: Lowered
     plan: Plan
     activation: Activation | None
 
@@ -52,6 +50,5 @@ def preview(
     shape = check_arguments(request)
     if not math.prod(shape):
         raise ValueError(f"The result has shape {shape}, so there is no kernel to preview")
-    lowered = lower(request if as_scale("beta", beta) else request._replace(c=None), shape)
-    plan = choose_plan(lowered.problem, local_device())
-    return Preview(lowered, plan, resolve_activation(activation))
+    used = request if as_scale("beta", beta) else request._replace(c=None)
+    return Preview(decide(used, shape, local_device()).plan, resolve_activation(activation))

@@ -39,9 +39,8 @@ class Request(NamedTuple):
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from ((self.form.a, self.a), (self.form.b, self.b))
-        for name, tensor in (("bias", self.bias), (self.form.c, self.c), ("out", self.out)):
-            if tensor is not None:
-                yield name, tensor
+        optional = (("bias", self.bias), (self.form.c, self.c), ("out", self.out))
+        yield from ((name, tensor) for name, tensor in optional if tensor is not None)
 
     def result_dtype(self) -> torch.dtype:
         return self.out_dtype or (self.a if self.out is None else self.out).dtype
@@ -56,10 +55,10 @@ def check_arguments(request: Request) -> tuple[int, ...]:
             raise TypeError(f"{name} is sparse or nested: pass a dense tensor")
     _check_dtypes(request)
     shape = _product_shape(request)
-    for name, tensor in (("bias", request.bias), (request.form.c, request.c)):
-        if tensor is not None and _broadcast(tensor.shape, shape) != shape:
+    for name, addend in (("bias", request.bias), (request.form.c, request.c)):
+        if addend is not None and _broadcast(addend.shape, shape) != shape:
             raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the "
+                f"{name} has shape {tuple(addend.shape)}, which does not broadcast to the "
                 f"result's {shape}: give it "
                 + (f"shape {shape[-1:]}" if name == "bias" else "that shape")
             )

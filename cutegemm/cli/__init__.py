@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import cutegemm
 
-COMMANDS = ("demo", "bench", "doctor")
+COMMANDS = ("demo", "bench", "explain", "tune", "doctor")
 
 
 class CommandError(Exception):

@@ -11,15 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cutegemm.bench import peers, tables
-from cutegemm.bench.case import ACTIVATIONS, DTYPES, LAYOUTS, Case
+from cutegemm.bench.case import Case
 from cutegemm.bench.results import Results, load, to_json
 from cutegemm.bench.suites import DEFAULT_SUITES, SUITES
 from cutegemm.cli import CommandError
+from cutegemm.cli.case_options import CASE_OPTIONS, add_case_options, make_case
 from cutegemm.cli.terminal import progress, show
 
 Suites = Mapping[str, Sequence[Case]]
 
-_CASE_OPTIONS = ("dtype", "layout", "bias", "residual", "activation")
 _RUN_OPTIONS = ("suites", "shape", "peers", "rounds", "check_only", "first_call", "json")
 _IMAGES = (".svg", ".png", ".pdf")
 
@@ -36,13 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--check-only", action="store_true", help="compile and check, but time nothing")
     add("--first-call", action="store_true", help="also time the first call of a new process")
 
-    add = parser.add_argument_group("your own shapes").add_argument
-    add("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"), help="repeatable")
-    add("--dtype", choices=DTYPES, help="default: bf16")
-    add("--layout", choices=LAYOUTS, help="a, b: row- or column-major (default: rc, as x @ w.T)")
-    add("--bias", action="store_true", help="add a bias")
-    add("--residual", action="store_true", help="add an M×N tensor")
-    add("--activation", choices=ACTIVATIONS, help="applied last")
+    own = parser.add_argument_group("your own shapes")
+    own.add_argument(
+        "--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"), help="repeatable"
+    )
+    add_case_options(own)
 
     add = parser.add_argument_group("files").add_argument
     add("--json", type=Path, metavar="FILE", help="store the results")
@@ -119,7 +117,7 @@ def _measure(
 
 
 def _show_stored(arguments: argparse.Namespace) -> None:
-    _refuse(arguments, (*_RUN_OPTIONS, *_CASE_OPTIONS), "with --show, which measures nothing")
+    _refuse(arguments, (*_RUN_OPTIONS, *CASE_OPTIONS), "with --show, which measures nothing")
     try:
         results = load(arguments.show)
     except (OSError, ValueError) as error:
@@ -143,13 +141,9 @@ def _choose_suites(arguments: argparse.Namespace) -> Suites:
         if name not in SUITES:
             raise CommandError(f"there is no suite {name!r}: choose from {', '.join(SUITES)}")
     if not arguments.shape:
-        _refuse(arguments, _CASE_OPTIONS, "without --shape: a suite's cases are fixed")
+        _refuse(arguments, CASE_OPTIONS, "without --shape: a suite's cases are fixed")
         return {name: SUITES[name] for name in arguments.suites or DEFAULT_SUITES}
-    options = {name: value for name in _CASE_OPTIONS if (value := getattr(arguments, name))}
-    try:
-        own = [Case(*shape, **options) for shape in arguments.shape]
-    except ValueError as error:
-        raise CommandError(f"--shape: {error}") from error
+    own = [make_case(m, n, k, arguments) for m, n, k in arguments.shape]
     return {name: SUITES[name] for name in arguments.suites} | {"custom": own}
 
 

@@ -118,6 +118,19 @@ def check_cache() -> str:
     return f"{folder}, {size / 1e6:.1f} MB"
 
 
+def check_tuning_table() -> str:
+    remedy = "mend the lines above first"
+    device = _import("cutegemm.jit.device", remedy).local_device()
+    tables = _import("cutegemm.planning.table", remedy)
+    try:
+        spans = tables.read_table(device).spans
+    except tables.TableError as error:
+        raise Missing(str(error), "delete the file, which is ignored, and tune again") from error
+    if not spans:
+        return "none: the cost model plans every shape"
+    return f"{tables.table_path(device)}, {sum(map(len, spans.values()))} ranges of M"
+
+
 def check_torch_cuda() -> str:
     remedy = "install a CUDA build of torch: https://pytorch.org/get-started/locally/"
     if (version := _import("torch", _GET_TORCH).version.cuda) is None:
@@ -184,7 +197,7 @@ CHECKS: dict[str, dict[str, Callable[[], str]]] = {
         "tvm-ffi": check_tvm_ffi,
     },
     RUNNING: {"torch's CUDA": check_torch_cuda, "driver": check_driver, "GPU": check_gpu},
-    "To keep them between runs": {"cache folder": check_cache},
+    "Kept between runs": {"cache folder": check_cache, "tuning table": check_tuning_table},
     "To read their machine code": {"cuobjdump": check_cuobjdump, "nvdisasm": check_nvdisasm},
     "For the notes' C++ and profiles": {
         "nvcc": check_nvcc,

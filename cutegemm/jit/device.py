@@ -1,23 +1,26 @@
 """Ask the driver about a GPU."""
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
+from cutegemm.files import cache_folder, write_atomically
 from cutegemm.gpu import missing_gpu
 from cutegemm.planning.device import H100_SXM, Device
-
-MAX_CLUSTER = 8
+from cutegemm.planning.plan import MAX_CLUSTER
 
 # The driver counts the clusters that fit only for a given kernel, so here is one.
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\0"
 
 
-def local_device() -> Device:
-    """The current GPU if it is a Hopper, else an H100 SXM."""
-    return H100_SXM if missing_gpu() else describe_device(torch.cuda.current_device())
+def local_device(index: int | None = None) -> Device:
+    """GPU `index` (the current one by default) if it is a Hopper, else an H100 SXM."""
+    if missing_gpu(index=index):
+        return H100_SXM
+    return describe_device(torch.cuda.current_device() if index is None else index)
 
 
 @functools.cache
@@ -25,19 +28,34 @@ def describe_device(index: int) -> Device:
     handle = _result(driver.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        which = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_result(driver.cuDeviceGetAttribute(which, handle)))
 
     # Two transfers a clock, and the clocks are in kHz.
     bandwidth = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    sms = attribute("MULTIPROCESSOR_COUNT")
     return Device(
         name=torch.cuda.get_device_name(index),
-        sms=attribute("MULTIPROCESSOR_COUNT"),
+        sms=sms,
         l2_bytes=attribute("L2_CACHE_SIZE"),
         clock_hz=1e3 * attribute("CLOCK_RATE"),
         memory_bytes_per_second=bandwidth,
-        clusters=_count_clusters(handle, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),
+        clusters=_clusters(handle, sms, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),
     )
+
+
+def _clusters(handle: Any, sms: int, shared_bytes: int) -> tuple[int, ...]:
+    """Kept on disk for each card, because asking starts the driver's compiler, which is slow."""
+    uuid = torch.cuda.get_device_properties(int(handle)).uuid
+    note = cache_folder() / "clusters-v1" / f"{uuid}-{sms}"
+    with contextlib.suppress(OSError, ValueError):
+        counts = tuple(map(int, note.read_text().split()))
+        if len(counts) == MAX_CLUSTER and counts[0] > 0:
+            return counts
+    counts = _count_clusters(handle, shared_bytes)
+    with contextlib.suppress(OSError):
+        write_atomically(note, " ".join(map(str, counts)).encode())
+    return counts
 
 
 def _count_clusters(handle: Any, shared_bytes: int) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from cutlass import BFloat16, Float16, Float32, Int32, Int64, Numeric, Uint32, U
 
 from cutegemm.planning.problem import TMA_ALIGNMENT, Problem, Strides
 from cutegemm.planning.schedule import CachePolicies, Divisor, Schedule
-from cutegemm.planning.spec import ITEM_BYTES
+from cutegemm.planning.spec import ITEM_BYTES, KernelSpec
 
 DTYPES: dict[str, type[Numeric]] = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
 
@@ -37,20 +37,42 @@ class Geometry(NamedTuple):
         return Geometry(
             tuple(Int32(0) for _ in range(5)),
             tuple(tuple(Int64(0) for _ in range(4)) for _ in range(5)),
-            Schedule(
-                *(
-                    Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
-                    for kind in Schedule.__annotations__.values()
-                )
+            Schedule._make(
+                Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
+                for kind in Schedule.__annotations__.values()
             ),
             CachePolicies(*(Int64(0) for _ in CachePolicies._fields)),
         )
 
 
-def global_tensor(
-    address: Int64, dtype: str, shape: tuple, strides: Strides, major: int | None = None
+def global_tensors(
+    spec: KernelSpec, addresses: tuple, geometry: Geometry
+) -> list[cute.Tensor | None]:
+    """a (M, K), b (N, K), and out, c and the bias (M, N), each followed by two batch modes."""
+    signature = spec.signature
+    m, n, k, *batch = geometry.sizes
+    forms = (  # type, matrix, major mode, whether aligned
+        (signature.dtype, (m, k), signature.a_major == "k", signature.a_aligned),
+        (signature.dtype, (n, k), signature.b_major == "k", signature.b_aligned),
+        (signature.out_dtype, (m, n), signature.out_major == "n", signature.out_aligned),
+        (signature.c_dtype, (m, n), 1, spec.epilogue == "tma"),
+        (signature.bias_dtype, (m, n), 1, False),
+    )
+    *strides, bias_strides = geometry.strides
+    # A 0 that the compiler can see lets one load of the bias serve every row.
+    strides.append((0, *bias_strides[1:]) if signature.bias_along_n else bias_strides)
+    return [
+        dtype and _tensor(address, dtype, (*matrix, *batch), steps, major if aligned else None)
+        for address, steps, (dtype, matrix, major, aligned) in zip(
+            addresses, strides, forms, strict=True
+        )
+    ]
+
+
+def _tensor(
+    address: Int64, dtype: str, shape: tuple, strides: Strides, major: int | None
 ) -> cute.Tensor:
-    """(ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH). Naming the `major` mode promises TMA's alignment."""
+    """Naming the `major` mode promises TMA's alignment."""
     alignment, steps = ITEM_BYTES[dtype], list(strides)
     if major is not None:
         steps = [cute.assume(stride, divby=TMA_ALIGNMENT // alignment) for stride in strides]

@@ -28,10 +28,10 @@ class Chunks:
         row = (top + chunk // across * WGMMA_ROWS) // WARP_ROWS + self.warp_index % 4
         return row, work.n * across + chunk % across, work.batch
 
-    def sums(self, acc: cute.Tensor, chunk: int) -> cute.Tensor:
-        """A chunk's accumulators: consecutive registers."""
+    def nth(self, registers: cute.Tensor, chunk: int) -> cute.Tensor:
+        """A chunk of the accumulators, or of anything laid out like them: consecutive registers."""
         fragment = cute.make_layout(self.mma().partition_shape_C(self.shape))
-        return cute.make_tensor(acc.iterator + chunk * cute.size(fragment), fragment)
+        return cute.make_tensor(registers.iterator + chunk * cute.size(fragment), fragment)
 
     def mine(self, chunk: cute.Tensor) -> cute.Tensor:
         """This lane's elements of a chunk in memory."""

@@ -57,13 +57,15 @@ class ClusterEpilogue:
         places = [self.fusion.run(top + m, left + n) for m, n in inside]
         addends = [self.fusion.gather(run, work.batch) for run in places]
         sums = cute.make_rmem_tensor((RUN, len(runs)), Float32)
+        parts = cute.make_rmem_tensor(sums.shape, Float32)
         sums.fill(0.0)
         for rank in cutlass.range(self.splits, unroll=2):  # a fixed order: the same bits each time
             for i in cutlass.range_constexpr(len(runs)):
                 start = aligned(sSums.iterator + cute.crd2idx(inside[i], sSums.layout), 4 * RUN)
-                part = _read_run(cute.arch.map_dsmem_ptr(start, rank))
-                for j in cutlass.range_constexpr(RUN):
-                    sums[j, i] += part[j]
+                cute.autovec_copy(
+                    cute.make_tensor(cute.arch.map_dsmem_ptr(start, rank), RUN), parts[None, i]
+                )
+            sums.store(sums.load() + parts.load())
         for i in cutlass.range_constexpr(len(runs)):
             if runs[i] < total:
                 values = self.fusion.apply(sums[None, i], *addends[i])
@@ -74,12 +76,3 @@ class ClusterEpilogue:
         if self.spec.signature.out_major == "n":
             return Int32(element // config.tile_n), Int32(element % config.tile_n)
         return Int32(element % config.tile_m), Int32(element // config.tile_m)
-
-
-def _read_run(remote: cute.Pointer) -> tuple[Float32, ...]:
-    """The DSL's tensors cannot load from another block's shared memory."""
-    return cute.arch.inline_ptx(
-        "ld.shared::cluster.v4.f32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];",
-        write_only_types=[Float32] * RUN,
-        read_only_args=[Int32(remote.toint())],
-    )

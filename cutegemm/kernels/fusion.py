@@ -32,21 +32,19 @@ class Fusion:
     activation: Activation | None
     terms: Terms
 
-    @cute.jit
     def apply(
         self, sums: cute.Tensor, c: cute.Tensor | None, bias: cute.Tensor | None
     ) -> cute.Tensor:
         """A fragment of the output. All is float32 up to the one rounding at the end."""
         linear = sums.load() * self.terms.alpha
-        if cutlass.const_expr(bias is not None):
+        if bias is not None:
             linear += bias.load().to(Float32)
-        if cutlass.const_expr(c is not None):
+        if c is not None:
             linear += c.load().to(Float32) * self.terms.beta
         values = cute.make_rmem_tensor(sums.shape, Float32)
         values.store(linear)
-        if cutlass.const_expr(self.activation is not None):
-            for i in cutlass.range(cute.size(values), unroll_full=True):
-                values[i] = Float32(self.activation(values[i]))
+        if self.activation is not None:
+            _activate(self.activation, values)
         rounded = cute.make_rmem_tensor(sums.shape, self.terms.out.element_type)
         rounded.store(values.load().to(rounded.element_type))
         return rounded
@@ -85,6 +83,12 @@ class Fusion:
     def _inside(self, place: Place) -> cutlass.Boolean:
         rows, columns = self.terms.out.shape[:2]
         return (place[0] < rows) & (place[1] < columns)
+
+
+@cute.jit
+def _activate(activation: Activation, values: cute.Tensor) -> None:
+    for i in cutlass.range(cute.size(values), unroll_full=True):  # traced once, then unrolled
+        values[i] = Float32(activation(values[i]))
 
 
 def gather(tensor: cute.Tensor, places: Sequence[Place], batch: tuple) -> cute.Tensor:

@@ -1,17 +1,15 @@
-"""The two ends of the ring: the producer's TMA loads and a consumer's wgmmas."""
+"""The consumer's end of the ring: the stages as wgmma reads them, and the loop along K."""
 
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int16, Int32, Uint32
+from cutlass import Float32, Int32, Uint32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from cutegemm.kernels.arguments import DTYPES
 from cutegemm.kernels.ring import Ring
-from cutegemm.kernels.scheduler import Work, least, select
-from cutegemm.kernels.tma import TensorMap, TmaTiles, swizzled
-from cutegemm.planning.schedule import CachePolicies
+from cutegemm.kernels.tma import swizzled
 from cutegemm.planning.spec import WARPGROUP, WGMMA_ROWS, KernelSpec
 
 
@@ -36,53 +34,6 @@ def wgmma(spec: KernelSpec) -> cute.TiledMma:
     source = warpgroup.OperandSource.SMEM
     op = warpgroup.MmaF16BF16Op(DTYPES[signature.dtype], Float32, shape, source, *majors)
     return cute.make_tiled_mma(op)
-
-
-@dataclass(frozen=True)
-class Loader:
-    """The producer warp."""
-
-    ring: Ring
-    a: TmaTiles
-    b: TmaTiles
-    a_options: dict
-    b_options: dict
-
-    @staticmethod
-    def create(
-        ring: Ring,
-        maps: tuple[TensorMap, TensorMap],
-        stages: tuple[cute.Tensor, cute.Tensor],
-        policies: CachePolicies,
-        rank: Uint32,
-    ) -> "Loader":
-        """The blocks in a row of the cluster share A's tile, and those in a column B's."""
-        rows, columns = ring.config.cluster_m, ring.config.cluster_n
-        row, column = Int32(rank % rows), Int32(rank // rows % columns)
-        a_options, b_options = {"cache_policy": policies.a}, {"cache_policy": policies.b}
-        if columns > 1:
-            a_options["mcast_mask"] = Int16(sum(1 << rows * j for j in range(columns)) << row)
-        if rows > 1:
-            b_options["mcast_mask"] = Int16((1 << rows) - 1 << rows * column)
-        a, b = maps[0].tiles(stages[0], column, columns), maps[1].tiles(stages[1], row, rows)
-        return Loader(ring, a, b, a_options, b_options)
-
-    @cute.jit
-    def prefetch(self, work: Work, steps: Uint32) -> None:
-        """Call the first steps into L2. Should they then be written, L2 holds the new values."""
-        for step in cutlass.range(Int32(least(steps, work.steps)), unroll=1):
-            self.a.prefetch((work.m, work.first_step + step, work.batch))
-            self.b.prefetch((work.n, work.first_step + step, work.batch))
-
-    @cute.jit
-    def load(self, work: Work, position: Uint32, backwards: Uint32) -> None:
-        for step in cutlass.range(work.steps, unroll=1):
-            k = work.first_step + select(Int32(backwards), work.steps - 1 - step, step)
-            stage = self.ring.stage(position + step)
-            self.ring.wait_empty(position + step)
-            barrier = self.ring.expect_loads(position + step)
-            self.a.load((work.m, k, work.batch), stage, barrier, **self.a_options)
-            self.b.load((work.n, k, work.batch), stage, barrier, **self.b_options)
 
 
 @dataclass(frozen=True)
@@ -118,15 +69,15 @@ class Multiplier:
 
     def multiply(self, position: Uint32, steps: Int32) -> None:
         self.begin(position)
-        self.proceed(position, steps)
+        self.proceed(position, 1, steps)
         self.end(position, steps)
 
     def begin(self, position: Uint32) -> None:
         self._issue(position, overwrite=True)
 
     @cute.jit
-    def proceed(self, position: Uint32, steps: Int32) -> None:
-        for step in cutlass.range(1, steps, unroll=1):
+    def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
+        for step in cutlass.range(first, end, unroll=1):
             self._issue(position + step, overwrite=False)
             # One step stays in flight. The one before has read its stage, which can be refilled.
             warpgroup.wait_group(1)

@@ -17,19 +17,18 @@ from cutegemm.planning.spec import KernelConfig, KernelSpec
 @dataclass(frozen=True)
 class Ring:
     config: KernelConfig
-    stage_bytes: int
     full: cute.Pointer  # a barrier a stage: its loads have landed
     empty: cute.Pointer  # a barrier a stage: every warp that reads it, in the cluster, is done
 
     @staticmethod
     def allocate(spec: KernelSpec, shared: SmemAllocator) -> "Ring":
         full, empty = (shared.allocate_array(Int64, spec.config.stages) for _ in range(2))
-        return Ring(spec.config, spec.stage_bytes, full, empty)
+        return Ring(spec.config, full, empty)
 
     def initialise(self) -> None:
         """By one thread."""
         for stage in range(self.config.stages):
-            cute.arch.mbarrier_init(self.full + stage, 1)
+            cute.arch.mbarrier_init(self.full + stage, 1 + 4 * self.config.thread_loads)
             cute.arch.mbarrier_init(
                 self.empty + stage, 4 * self.config.team * self.config.multicast
             )
@@ -44,12 +43,19 @@ class Ring:
         """Keeps a load from overwriting what a wgmma still reads. The first lap passes at once."""
         cute.arch.mbarrier_wait(self.empty + self.stage(position), self._phase(position) ^ 1)
 
-    def expect_loads(self, position: Uint32) -> cute.Pointer:
+    def expect_loads(self, position: Uint32, tma_bytes: Int32 | int) -> cute.Pointer:
         """Announce a stage's bytes, those that other blocks multicast included."""
         barrier = self.full + self.stage(position)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.stage_bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, tma_bytes)
         return barrier
+
+    def publish_stores(self, position: Uint32) -> None:
+        """By each of four warps that have filled a part of the stage with ordinary stores."""
+        cute.arch.fence_view_async_shared()  # wgmma would not otherwise see this lane's stores
+        cute.arch.sync_warp()  # one lane speaks for the warp only when all have stored
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full + self.stage(position))
 
     def wait_full(self, position: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""

@@ -21,6 +21,7 @@ class Work(NamedTuple):
     batch: tuple[Int, Int]
     first_step: Int
     steps: Int
+    rotation: Int  # the loads start this far into the steps, and wrap round
     slot: Int  # where in the workspace a shared tile's partial sums go
 
 
@@ -86,31 +87,35 @@ class Scheduler:
         first, end = 0, schedule.steps.value
         if self.config.split == "cluster":
             first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
-        return self._work(self.worker + item * schedule.workers.value, first, end, slot=0)
+        return self._work(self.worker + item * schedule.workers.value, first, end, 0, 0)
 
-    def shared_range(self) -> tuple[Int, Int]:
-        """The shared tiles of which this worker has a part."""
-        start, end = self._share()
+    def shared_count(self) -> Int:
+        start, stop = self._share()
         steps = self.schedule.steps
-        first = steps.divmod(start)[0]
-        return first, select(end > start, steps.divmod(end + steps.value - 1)[0], first)
+        return (steps.divmod(stop + steps.value - 1)[0] - steps.divmod(start)[0]) * (stop > start)
 
-    def shared(self, shared_tile: Int) -> Work:
-        start, end = self._share()
+    def shared(self, item: Int) -> Work:
+        """Workers share loads in L2 only if they are at the same K at the same time.
+
+        So a worker takes its shared tiles last first: every part that starts a tile then starts
+        at once, and every part that ends one ends at once. A part from the middle of a tile is
+        rotated to be at a multiple of its length when the others are at 0.
+        """
+        start, stop = self._share()
         steps = self.schedule.steps.value
+        shared_tile = self.schedule.steps.divmod(stop - 1)[0] - item
         origin = shared_tile * steps
-        return self._work(
-            self.schedule.whole_tiles + shared_tile,
-            start - least(start, origin),
-            least(end - origin, steps),
-            slot=self.worker + shared_tile,  # along K one or both grow, so no two are equal
-        )
+        first, end = start - least(start, origin), least(stop - origin, steps)
+        length = end - first
+        rotation = (length - first % length) % length * (end < steps)
+        slot = self.worker + shared_tile  # along K one or both grow, so no two are equal
+        return self._work(self.schedule.whole_tiles + shared_tile, first, end, rotation, slot)
 
     def _share(self) -> tuple[Int, Int]:
         return share_start(self.schedule, self.worker), share_start(self.schedule, self.worker + 1)
 
-    def _work(self, tile: Int, first: Int, end: Int, slot: Int) -> Work:
+    def _work(self, tile: Int, first: Int, end: Int, rotation: Int, slot: Int) -> Work:
         rows, columns = self.config.cluster_m, self.config.cluster_n
         m, n, batch = locate(self.schedule, tile)
         m, n = m * rows + self.rank % rows, n * columns + self.rank // rows % columns
-        return Work(m, n, batch, first, end - first, slot)
+        return Work(m, n, batch, first, end - first, rotation, slot)

@@ -18,6 +18,7 @@ from cutegemm.planning.schedule import Schedule
 from cutegemm.planning.spec import KernelSpec
 
 THREADS = 128
+SLOTS_IN_FLIGHT = 16
 
 
 def workspace_slot(spec: KernelSpec, workspace: Int64, slot: Int32) -> cute.Tensor:
@@ -52,6 +53,8 @@ def launch_reduction(
         reduce_partials(spec, activation, terms, schedule, workspace).launch(
             grid=(rows * columns // (RUN * THREADS), shared_tiles, 1),
             block=(THREADS, 1, 1),
+            min_blocks_per_mp=4,  # or ptxas saves registers by keeping fewer loads in flight
+            preferred_smem_carveout=100,  # as in the main kernel, so that the two can share an SM
             stream=stream,
             use_pdl=True,
         )
@@ -82,7 +85,14 @@ def reduce_partials(
         addends = fusion.gather(run, matrix)
         sums = cute.make_rmem_tensor(RUN, Float32)
         sums.fill(0.0)
-        for slot in cutlass.range(Int32(first), Int32(end), unroll=8):
-            start = aligned(workspace_slot(spec, workspace, slot).iterator + element, 4 * RUN)
-            sums.store(sums.load() + cute.make_tensor(start, RUN).load())
+        parts = cute.make_rmem_tensor((RUN, SLOTS_IN_FLIGHT), Float32)
+        for slot in cutlass.range(Int32(first), Int32(end), SLOTS_IN_FLIGHT, unroll=1):
+            parts.fill(0.0)
+            start = workspace_slot(spec, workspace, slot).iterator + element
+            for i in cutlass.range_constexpr(SLOTS_IN_FLIGHT):
+                if slot + i < Int32(end):
+                    part = cute.make_tensor(aligned(start + i * rows * columns, 4 * RUN), RUN)
+                    cute.autovec_copy(part, parts[None, i])
+            for i in cutlass.range_constexpr(SLOTS_IN_FLIGHT):
+                sums.store(sums.load() + parts[None, i].load())
         fusion.store_run(fusion.apply(sums, *addends), run, matrix)

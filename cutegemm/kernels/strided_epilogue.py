@@ -45,9 +45,12 @@ class StridedEpilogue:
             for candidate in cutlass.range_constexpr(self.spec.chunks):
                 if chunk == candidate:
                     cute.autovec_copy(
-                        self.chunks.sums(acc, candidate), self.chunks.mine(self.sChunk)
+                        self.chunks.nth(acc, candidate), self.chunks.mine(self.sChunk)
                     )
             self._finish_chunk(*self.chunks.place(work, chunk))
+
+    def flush(self, work: Work) -> None:
+        pass
 
     def drain(self) -> None:
         pass

@@ -18,12 +18,16 @@ from cutegemm.kernels.fusion import Fusion, gather
 from cutegemm.kernels.named_barriers import sync_consumer
 from cutegemm.kernels.scheduler import Work
 from cutegemm.kernels.tma import TensorMap, TmaTiles, buffers_at, swizzled
+from cutegemm.planning.schedule import EVICT_FIRST
 from cutegemm.planning.spec import WARP_ROWS, WARPGROUP, KernelSpec
 
 
 def staging_layout(spec: KernelSpec) -> cute.ComposedLayout:
     """One warp's (16, CHUNK_N, BUFFER)."""
     shape = (WARP_ROWS, spec.chunk_n, spec.chunk_buffers)
+    if spec.chunk_n.bit_count() > 1:  # no swizzle is this wide, and stmatrix hardly minds
+        rows = cute.make_ordered_layout(shape, order=(1, 0, 2))
+        return cute.make_composed_layout(cute.make_swizzle(0, 4, 3), 0, rows)
     return swizzled(DTYPES[spec.signature.out_dtype], shape, major=1)
 
 
@@ -39,7 +43,7 @@ class TmaEpilogue:
     sBias: cute.Tensor | None  # (TILE_N), one for each consumer
     out: TmaTiles
     c: TmaTiles | None
-    policy: Int64
+    held: cute.Tensor | None  # results that wait in registers for a buffer
 
     @staticmethod
     def create(
@@ -59,9 +63,13 @@ class TmaEpilogue:
         if fusion.terms.bias is not None:
             row = allocate_own(shared, Float32, config.tile_n, warp_index // 4, config.consumers, 8)
             sBias = cute.make_tensor(row, config.tile_n)
-        out, c = (tensor_map and tensor_map.tiles(sChunk) for tensor_map in maps)
+        out = maps[0].tiles(sChunk, policy)
+        c = maps[1] and maps[1].tiles(sChunk, Int64(EVICT_FIRST))
         chunks = Chunks(spec, warp_index)
-        return TmaEpilogue(spec, fusion, chunks, sChunk, barriers, sBias, out, c, policy)
+        held = None
+        if spec.held_chunks:
+            held = cute.make_rmem_tensor(spec.held_chunks * cute.size(chunks.shape) // 32, dtype)
+        return TmaEpilogue(spec, fusion, chunks, sChunk, barriers, sBias, out, c, held)
 
     def initialise(self) -> None:
         if self.c is not None:
@@ -75,7 +83,7 @@ class TmaEpilogue:
         if self.c is not None:
             self._wait_for_stores(pending=0)
             for chunk in range(spec.chunk_buffers):
-                self._load_c(work, chunk)
+                self._load_c(self.c, work, chunk)
             for chunk in range(spec.chunk_buffers, spec.chunks):
                 self.c.prefetch(self.chunks.place(work, chunk))
         if self.sBias is None:
@@ -86,11 +94,14 @@ class TmaEpilogue:
     def finish(self, work: Work, acc: cute.Tensor, bias: cute.Tensor | None, done: Int32) -> None:
         """`done` counts the tiles that this warp has finished before."""
         count, buffers = self.spec.chunks, self.spec.chunk_buffers
-        if bias is not None:
-            self._share_bias(bias)
+        if self.sBias is not None:
+            self._share_bias(bias, self.sBias)
         for chunk in range(count):
-            sums = self.chunks.sums(acc, chunk)
+            sums = self.chunks.nth(acc, chunk)
             values = self.fusion.apply(sums, self._read_c(chunk, done), self._read_bias(chunk))
+            if chunk >= count - self.spec.held_chunks:
+                self.chunks.nth(self.held, count - 1 - chunk).store(values.load())
+                continue
             if self.c is None and (chunk == 0 or chunk >= buffers):
                 self._wait_for_stores(pending=buffers - 1 if chunk else 0)
             self._store(values, work, chunk)
@@ -98,7 +109,18 @@ class TmaEpilogue:
             lag = min(1, buffers - 1)
             if self.c is not None and 0 <= chunk - lag < count - buffers:
                 self._wait_for_stores(pending=lag)
-                self._load_c(work, chunk - lag + buffers)
+                self._load_c(self.c, work, chunk - lag + buffers)
+
+    def flush(self, work: Work) -> None:
+        """Store the chunks that `finish` held back.
+
+        All SMs end a tile at about the same time, and their stores queue for L2. A cooperative
+        consumer does not wait for that with the tensor cores idle: it starts the next tile first.
+        """
+        if self.held is not None:
+            self._wait_for_stores(pending=0)
+            for i in range(self.spec.held_chunks):
+                self._store(self.chunks.nth(self.held, i), work, self.spec.chunks - 1 - i)
 
     def drain(self) -> None:
         """Keeps the block, and its shared memory, alive until the last store has read it."""
@@ -108,11 +130,11 @@ class TmaEpilogue:
         width, thread = self.spec.config.tile_n, cute.arch.thread_idx()[0] % WARPGROUP
         return [cutlass.min(first + thread, width - 1) for first in range(0, width, WARPGROUP)]
 
-    def _share_bias(self, bias: cute.Tensor) -> None:
+    def _share_bias(self, bias: cute.Tensor, sBias: cute.Tensor) -> None:
         consumer = self.chunks.warp_index // 4
         sync_consumer(consumer)  # no warp still reads the last tile's bias
         for i, n in enumerate(self._bias_columns()):
-            self.sBias[n] = Float32(bias[i])
+            sBias[n] = Float32(bias[i])
         sync_consumer(consumer)  # none reads this tile's before it is all there
 
     def _read_bias(self, chunk: int) -> cute.Tensor | None:
@@ -125,11 +147,11 @@ class TmaEpilogue:
         cute.autovec_copy(tCsBias, bias)
         return bias
 
-    def _load_c(self, work: Work, chunk: int) -> None:
+    def _load_c(self, c: TmaTiles, work: Work, chunk: int) -> None:
         buffer = chunk % self.spec.chunk_buffers
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self.barriers + buffer, self.spec.chunk_bytes)
-        self.c.load(self.chunks.place(work, chunk), buffer, self.barriers + buffer)
+        c.load(self.chunks.place(work, chunk), buffer, self.barriers + buffer)
 
     def _read_c(self, chunk: int, done: Int32) -> cute.Tensor | None:
         if self.c is None:
@@ -152,7 +174,7 @@ class TmaEpilogue:
         cute.copy(copy, lane.retile(values), lane.partition_D(self.sChunk[None, None, buffer]))
         cute.arch.fence_view_async_shared()  # TMA would not otherwise see this lane's writes
         cute.arch.sync_warp()  # the chunk does not leave before every lane has written its part
-        self.out.store(buffer, self.chunks.place(work, chunk), self.policy)
+        self.out.store(buffer, self.chunks.place(work, chunk))
 
     def _wait_for_stores(self, pending: int) -> None:
         """Keeps a buffer from being overwritten while TMA still reads its last chunk."""

@@ -1,6 +1,8 @@
 """What the planner knows of a GPU."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,11 @@ class Device:
     # How many clusters of 1, 2, ... 8 blocks run at once, at one block an SM. A cluster stays
     # within one GPC, and GPCs differ in size, so large clusters leave some SMs unused.
     clusters: tuple[int, ...]
+
+    @cached_property
+    def flops_per_cycle(self) -> int:
+        """Of one SM's tensor cores, in 16 bits. The driver does not tell that an H20's are cut."""
+        return 1024 if re.search(r"\bH20\b", self.name) else 4096
 
 
 H100_SXM = Device(

@@ -5,12 +5,19 @@ from typing import NamedTuple
 
 from cutegemm.planning.device import Device
 from cutegemm.planning.problem import Problem
-from cutegemm.planning.schedule import CachePolicies, Schedule
+from cutegemm.planning.schedule import EVICT_FIRST, EVICT_NORMAL, CachePolicies, Schedule
 from cutegemm.planning.spec import KernelConfig, KernelSpec
+
+MAX_CLUSTER = 8
+BAND_ROWS = 2048  # a wave of 132 large tiles is then about square, which needs the fewest bytes
 
 
 class Choice(NamedTuple):
-    """What the planner or the tuner decides. All else in a plan follows from it."""
+    """What the planner or the tuner decides. All else in a plan follows from it.
+
+    A tile's K is cut into up to `splits` parts. With stream-K that goes for the tiles of the last
+    wave only, and 0 deals their steps evenly to all the workers instead.
+    """
 
     config: KernelConfig
     swapped: bool = False
@@ -32,35 +39,61 @@ class Plan(NamedTuple):
         if self.swapped:
             words.append("operands swapped")
         if schedule.splits.value > 1:
-            words.append(f"K split over a cluster of {schedule.splits.value}")
+            words.append(f"K split in a cluster of {schedule.splits.value}")
         if schedule.shared_tiles:
-            words.append(f"stream-K: {schedule.shared_tiles} tiles on {schedule.sharers.value}")
+            words.append(
+                f"stream-K ({schedule.shared_tiles} tiles in {schedule.sharers.value} shares)"
+            )
         return ", ".join(words)
 
 
-def make_plan(problem: Problem, choice: Choice, device: Device, **knobs) -> Plan:
+def count_sharers(shared_tiles: int, steps: int, splits: int, resident: int) -> int:
+    """How many workers share the last wave's tiles. The scheduler counts in 31 bits."""
+    most = min(splits, resident // shared_tiles, steps) * shared_tiles if splits else resident
+    return min(most, shared_tiles * steps) if shared_tiles * steps * resident < 2**31 else 0
+
+
+def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     config = choice.config
     if choice.swapped:
         problem = problem.swapped()
+    m, n, k = problem.m, problem.n, problem.k
     rows, columns = config.cluster_tile
-    tiles = (-(-problem.m // rows), -(-problem.n // columns))
+    tiles, steps = (-(-m // rows), -(-n // columns)), -(-k // config.tile_k)
     count = math.prod(tiles) * math.prod(problem.batch)
-    steps = -(-problem.k // config.tile_k)
     resident = device.clusters[config.multicast - 1] * config.blocks_per_sm
-    workers = count if config.split == "cluster" else min(count, resident)
-    options = dict(prefetch=config.stages, band=max(1, 2048 // rows))
+
+    workers, splits, shared_tiles, sharers = min(count, resident), 1, 0, 0
     if config.split == "cluster":
-        options["splits"] = min(choice.splits, steps)
-    if config.split == "stream" and count % resident:
-        shared = count % resident
-        sharers = min(
-            resident if choice.splits == 0 else min(choice.splits, resident // shared) * shared,
-            shared * steps,
-        )
-        workers = max(workers, sharers)
-        options.update(shared_tiles=shared, sharers=sharers)
-    policies = knobs.pop("policies", CachePolicies())
-    options.update(workers=workers)
-    options.update(knobs)
-    schedule = Schedule.of(tiles, problem.batch, steps, **options)
+        workers, splits = count, max(1, min(choice.splits, steps, MAX_CLUSTER))
+    elif config.split == "stream" and choice.splits != 1 and count % resident:
+        sharers = count_sharers(count % resident, steps, choice.splits, resident)
+        workers, shared_tiles = max(workers, sharers), count % resident if sharers else 0
+
+    # An operand streams when all who need a part of it read it at the same time. It should not
+    # push out of L2 what is used again, and its start is worth fetching early.
+    all_shared = shared_tiles == count
+    streams = (
+        all_shared or (tiles[1] <= 2 and m > 2 * n),
+        all_shared or (tiles[0] <= 2 and n > 2 * m),
+    )
+    policies = CachePolicies(*(EVICT_FIRST if stream else EVICT_NORMAL for stream in streams))
+    a_steps = streams[0] * _prefetch_depth(m * k, all_shared) // config.tile_k
+    b_steps = streams[1] * _prefetch_depth(n * k, all_shared) // config.tile_k
+    schedule = Schedule.of(
+        tiles,
+        problem.batch,
+        steps,
+        workers,
+        BAND_ROWS // rows,
+        splits=splits,
+        shared_tiles=shared_tiles,
+        sharers=max(sharers, 1),
+        prefetch=(a_steps, b_steps),
+    )
     return Plan(KernelSpec(problem.signature(), config), choice.swapped, schedule, policies)
+
+
+def _prefetch_depth(elements: int, both_operands: bool) -> int:
+    """How far along K. The loads queue behind it, so it must fit in the last kernel's tail."""
+    return 0 if elements < 2**22 else 256 if elements < 2**24 or both_operands else 512

@@ -1,5 +1,6 @@
 """The run-time half of a plan: which blocks take which tiles. kernels/scheduler.py obeys it."""
 
+import functools
 from typing import Any, NamedTuple
 
 # The L2 eviction policies that `createpolicy.fractional` yields for a fraction of 1.
@@ -19,6 +20,7 @@ class Divisor(NamedTuple):
     shift: int
 
     @staticmethod
+    @functools.lru_cache(1024)
     def of(value: int) -> "Divisor":
         shift = 31 + (value - 1).bit_length()
         return Divisor(value, (1 << shift) // value + 1, shift)
@@ -48,8 +50,8 @@ class Schedule(NamedTuple):
     whole_tiles: int
     shared_tiles: int
     sharers: Divisor
-    prefetch: int  # steps that are called into L2 while the kernel before still runs
-    zigzag: int  # 1: every other tile of a worker runs backwards along K
+    prefetch_a: int  # steps that are called into L2 while the kernel before still runs
+    prefetch_b: int
 
     @staticmethod
     def of(
@@ -62,8 +64,7 @@ class Schedule(NamedTuple):
         splits: int = 1,
         shared_tiles: int = 0,
         sharers: int = 1,
-        prefetch: int = 0,
-        zigzag: bool = False,
+        prefetch: tuple[int, int] = (0, 0),
     ) -> "Schedule":
         tiles_m, tiles_n = tiles
         band = min(band, tiles_m)
@@ -82,8 +83,8 @@ class Schedule(NamedTuple):
             whole_tiles=tiles_m * tiles_n * batch[0] * batch[1] - shared_tiles,
             shared_tiles=shared_tiles,
             sharers=Divisor.of(sharers),
-            prefetch=prefetch,
-            zigzag=int(zigzag),
+            prefetch_a=prefetch[0],
+            prefetch_b=prefetch[1],
         )
 
     @property

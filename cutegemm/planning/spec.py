@@ -1,9 +1,9 @@
 """Everything that is fixed when a kernel is compiled. Sizes and strides are not."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 DType = Literal["float16", "bfloat16", "float32"]
 ITEM_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -18,8 +18,7 @@ RESERVED_SHARED_BYTES = 1024  # what CUDA keeps of it for each block
 BARRIER_BYTES = 8
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """The types and layouts of a product `out[m, n] = sum(a[m, k] * b[n, k])`.
 
     A major mode is the one with stride 1. An aligned tensor has one, and TMA can address it.
@@ -29,6 +28,8 @@ class Signature:
     out_dtype: DType = "bfloat16"
     a_major: Literal["m", "k"] = "k"
     b_major: Literal["n", "k"] = "k"
+    a_aligned: bool = True
+    b_aligned: bool = True
     out_major: Literal["m", "n"] = "n"
     out_aligned: bool = True
     c_dtype: DType | None = None
@@ -36,6 +37,17 @@ class Signature:
     bias_dtype: DType | None = None
     bias_along_n: bool = False  # the same for every row
     activated: bool = False
+
+    def swapped(self) -> "Signature":
+        """Of the transposed product, taking the bias to vary along one mode only."""
+        return self._replace(
+            a_major="k" if self.b_major == "k" else "m",
+            b_major="k" if self.a_major == "k" else "n",
+            a_aligned=self.b_aligned,
+            b_aligned=self.a_aligned,
+            out_major="m" if self.out_major == "n" else "n",
+            bias_along_n=self.bias_dtype is not None and not self.bias_along_n,
+        )
 
     @property
     def suits_tma(self) -> bool:
@@ -67,9 +79,15 @@ class KernelConfig:
     cluster_n: int = 1
     split: Literal["none", "cluster", "stream"] = "none"
     blocks_per_sm: int = 1
+    thread_loads: bool = False
 
     def __post_init__(self) -> None:
         rules = {
+            "every count is an int": all(
+                type(getattr(self, field.name)) is field.type
+                for field in fields(self)
+                if field.type in (int, bool)
+            ),
             "there are 1 to 3 consumers": 1 <= self.consumers <= 3,
             "an SM holds 1 to 4 blocks": 1 <= self.blocks_per_sm <= 4,
             "the ring has at least 2 stages": self.stages >= 2,
@@ -80,6 +98,8 @@ class KernelConfig:
             "split is none, cluster or stream": self.split in ("none", "cluster", "stream"),
             "ping-pong has two consumers and no split": not self.pingpong
             or (self.consumers == 2 and self.split == "none"),
+            "threads load only for one consumer, with no multicast": not self.thread_loads
+            or self.consumers == self.multicast == 1,
             "a cluster either splits K or multicasts": self.split != "cluster"
             or self.multicast == 1,
         }
@@ -96,12 +116,16 @@ class KernelConfig:
 
     def __str__(self) -> str:
         words = [f"{self.tile_m}×{self.tile_n}×{self.tile_k}"]
-        words.append("ping-pong" if self.pingpong else f"{self.consumers} consumer(s)")
+        words.append(
+            "ping-pong" if self.pingpong else "cooperative" if self.team > 1 else "one consumer"
+        )
         words.append(f"{self.stages} stages")
         if self.multicast > 1:
             words.append(f"cluster {self.cluster_m}×{self.cluster_n}")
         if self.blocks_per_sm > 1:
             words.append(f"{self.blocks_per_sm} blocks an SM")
+        if self.thread_loads:
+            words.append("loads by threads")
         return ", ".join(words)
 
     @property
@@ -129,11 +153,13 @@ class KernelConfig:
     @property
     def moves_registers(self) -> bool:
         """Whether the producer gives registers to the consumers. It must then be a warpgroup."""
-        return self.consumers > 1 and self.blocks_per_sm == 1
+        short = self.consumers == 3 or (self.consumers == 2 and self.accumulators > 96)
+        return short and self.blocks_per_sm == 1
 
     @property
     def threads(self) -> int:
-        return self.consumers * WARPGROUP + (WARPGROUP if self.moves_registers else 32)
+        producers = WARPGROUP if self.moves_registers or self.thread_loads else 32
+        return self.consumers * WARPGROUP + producers
 
     @property
     def consumer_registers(self) -> int:
@@ -158,15 +184,19 @@ class KernelSpec:
         signature, config = self.signature, self.config
         if config.split != "cluster" and signature.out_major == "m":
             return "only the cluster epilogue writes transposed tiles"
+        if config.thread_loads == (signature.a_aligned and signature.b_aligned):
+            return "threads load the operands that are not aligned, and only those"
         if config.tile_n // config.cluster_m % 8:
             return "a block's slice of B is not a whole number of 8-row swizzle atoms"
         if config.split == "cluster" and self.partial_bytes > config.stages * self.stage_bytes:
             return "the partial sums do not fit in the ring"
-        if self.shared_bytes > self._shared_limit:
+        if not self.fits_shared_memory:
             return "it needs too much shared memory"
         if self.epilogue == "strided" and config.tile_n % self.chunk_n:
             return "the strided epilogue needs a whole number of 32 columns"
-        if self.epilogue == "strided" and config.accumulators + 96 > config.consumer_registers:
+        gathers = signature.c_dtype or (signature.bias_dtype and not signature.bias_along_n)
+        spare = config.consumer_registers - config.accumulators
+        if self.epilogue == "strided" and spare < (96 if gathers else 48):
             return "too few registers are left for the strided epilogue"
         return None
 
@@ -182,8 +212,21 @@ class KernelSpec:
         return (config.tile_m + config.tile_n) * config.tile_k * ITEM_BYTES[self.signature.dtype]
 
     @property
+    def piece_rows(self) -> tuple[int, int]:
+        """An edge tile of a, and of b, is loaded in pieces of this many rows."""
+        signature, config = self.signature, self.config
+        a, b = (
+            math.gcd(rows, 64 if major != "k" else 32 if rows >= 128 else 16)
+            for rows, major in (
+                (config.tile_m, signature.a_major),
+                (config.tile_n, signature.b_major),
+            )
+        )
+        return a, b
+
+    @property
     def partial_strides(self) -> tuple[int, int]:
-        """Of a tile of float32 sums in shared memory, padded so that no store has bank conflicts."""
+        """Of a tile of float32 sums in shared memory, padded against bank conflicts."""
         if self.signature.out_major == "n":
             return self.config.tile_n + 8, 1
         return 1, self.config.tile_m + 4
@@ -198,8 +241,8 @@ class KernelSpec:
         """A warp stores its rows in chunks this wide: up to 128 bytes, the widest swizzle."""
         if self.epilogue == "strided":
             return 32  # a column for each lane
-        widest = 128 // ITEM_BYTES[self.signature.out_dtype]
-        return next(n for n in (widest, 32, 16) if self.config.tile_n % n == 0)
+        widths = (32, 16) if self.signature.out_dtype == "float32" else (64, 32, 48, 16)
+        return next(width for width in widths if self.config.tile_n % width == 0)
 
     @property
     def chunks(self) -> int:
@@ -221,8 +264,22 @@ class KernelSpec:
         return max(1, min(room, self.chunks))
 
     @property
+    def held_chunks(self) -> int:
+        """How many of a tile's last chunks wait in registers while the next tile starts."""
+        config = self.config
+        if self.epilogue != "tma" or config.pingpong or self.signature.c_dtype:
+            return 0
+        spare = config.consumer_registers - config.accumulators - 48
+        fit = spare // (self.chunk_bytes // WARPGROUP)  # 32 lanes of 4 bytes
+        return max(0, min(self.chunks - self.chunk_buffers, self.chunk_buffers, fit))
+
+    @property
     def shared_bytes(self) -> int:
         return self._fixed_bytes + self.chunk_buffers * self._staging_bytes
+
+    @property
+    def fits_shared_memory(self) -> bool:
+        return self.shared_bytes <= self._shared_limit
 
     @property
     def _shared_limit(self) -> int:

@@ -39,7 +39,7 @@ def races(monkeypatch):
     monkeypatch.setattr(measuring, "time_on_device", race)
     monkeypatch.setattr(measuring, "time_on_host", lambda call, *_: Timing(call.func.seconds, 0))
     monkeypatch.setattr(measuring, "_requested_bytes", lambda which: 0)
-    monkeypatch.setattr(measuring, "_release_dead_graphs", lambda: None)
+    monkeypatch.setattr(measuring, "release_dead_graphs", lambda: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     return held

@@ -10,6 +10,8 @@ import pytest
 import cutegemm
 from cutegemm.cli import doctor, main
 from cutegemm.gpu import missing_gpu
+from cutegemm.jit.device import local_device
+from cutegemm.planning.table import table_path
 
 ROOT = str(Path(cutegemm.__file__).parents[1])
 HIDE_DSL = "sys.path[:] = [p for p in sys.path if 'dsl_packages' not in p]"
@@ -128,3 +130,13 @@ def test_the_cache_folder_is_examined(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path / "kernel" / "cache"))
     with pytest.raises(doctor.Missing, match="cannot be written"):
         doctor.check_cache()
+
+
+def test_a_damaged_tuning_table_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEGEMM_TUNING_DIR", str(tmp_path))
+    assert doctor.check_tuning_table().startswith("none")
+    path = table_path(local_device())
+    path.write_text("{")
+    with pytest.raises(doctor.Missing) as raised:
+        doctor.check_tuning_table()
+    assert f"{path} is damaged" in raised.value.args[0]

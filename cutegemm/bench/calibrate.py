@@ -1,0 +1,164 @@
+"""Fit the cost model's constants to measurements, and judge it on others.
+
+python -m cutegemm.bench.calibrate measure --seed 1 train.json     needs a Hopper GPU
+python -m cutegemm.bench.calibrate fit train.json                  rewrites constants.json
+python -m cutegemm.bench.calibrate judge other.json
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cutegemm.bench.case import Case
+from cutegemm.bench.choices import compile_ahead, decision_for, race, shortlist
+from cutegemm.bench.suites import random_cases
+from cutegemm.files import write_atomically
+from cutegemm.gpu import missing_gpu
+from cutegemm.jit.device import local_device
+from cutegemm.planning import cost
+from cutegemm.planning.device import Device
+from cutegemm.planning.plan import Choice
+from cutegemm.planning.planner import rank
+from cutegemm.planning.spec import KernelConfig
+
+FORMAT = {"format": "cutegemm-calibration", "version": 1}
+CANDIDATES = 8
+ROUNDS = 5
+
+
+class Measurements(NamedTuple):
+    device: Device
+    races: dict[Case, dict[Choice, float]]  # seconds
+
+    def to_json(self) -> str:
+        configs = list(dict.fromkeys(c.config for seconds in self.races.values() for c in seconds))
+        races = [
+            [
+                dataclasses.astuple(case),
+                [(configs.index(c.config), *c[1:], round(1e6 * t, 2)) for c, t in seconds.items()],
+            ]
+            for case, seconds in self.races.items()
+        ]
+        document = {
+            **FORMAT,
+            "device": dataclasses.asdict(self.device),
+            "configs": [dataclasses.asdict(config) for config in configs],
+            "races": races,  # [case, [[config, swapped, splits, µs], ...]]
+        }
+        return json.dumps(document, separators=(",", ":")) + "\n"
+
+    @staticmethod
+    def read(path: Path) -> "Measurements":
+        document = json.loads(path.read_text())
+        if {key: document.get(key) for key in FORMAT} != FORMAT:
+            raise ValueError(f"{path} does not hold measurements in the format {FORMAT}")
+        device = Device(**document["device"] | {"clusters": tuple(document["device"]["clusters"])})
+        configs = [KernelConfig(**config) for config in document["configs"]]
+        races = {
+            Case(*case): {Choice(configs[i], *rest): 1e-6 * time for i, *rest, time in runs}
+            for case, runs in document["races"]
+        }
+        return Measurements(device, races)
+
+
+def measure(cases: Iterable[Case], every_kernel: bool = True) -> Measurements:
+    races = [(case, shortlist(case, CANDIDATES, every_kernel)) for case in cases]
+    compile_ahead(races)
+    return Measurements(local_device(), {case: race(case, some, ROUNDS) for case, some in races})
+
+
+def fit(measured: Measurements) -> cost.Constants:
+    """Least squares on the logarithm. Most of each case's common error is forgiven, and slow
+    candidates weigh less, because only the order among the fast ones decides a plan."""
+    from scipy.optimize import least_squares
+
+    samples, seconds, weights, groups = [], [], [], []
+    for group, (case, race_) in enumerate(measured.races.items()):
+        for choice, time in race_.items():
+            lowered, plan, _ = decision_for(case, measured.device, choice)
+            problem = lowered.problem.swapped() if choice.swapped else lowered.problem
+            samples.append((plan.spec, cost.Shape.of(problem), choice.splits))
+            seconds.append(time)
+            weights.append(1.0 if time < 1.25 * min(race_.values()) else 0.35)
+            groups.append(group)
+    specs = list({spec for spec, _, _ in samples})
+    indexed = [(specs.index(spec), shape, splits) for spec, shape, splits in samples]
+    cycles, weight = np.array(seconds) * measured.device.clock_hz, np.array(weights)
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        constants = cost.Constants(*values.tolist())
+        kernels = [cost.KernelCost(spec, measured.device, constants) for spec in specs]
+        error = np.log(
+            [kernels[i].cycles(shape, splits)[0] for i, shape, splits in indexed] / cycles
+        )
+        common = np.bincount(groups, error * weight) / np.bincount(groups, weight)
+        return weight * (error - 0.7 * common[groups])
+
+    lowest = [1.0] + [0.0] * (len(cost.FITTED) - 1)
+    start = np.maximum(cost.FITTED, 1e-3)
+    found = least_squares(
+        residuals,
+        start,
+        bounds=(lowest, np.inf),
+        x_scale="jac",
+        loss="soft_l1",
+        f_scale=0.04,
+        max_nfev=25,
+    )
+    return cost.Constants(*(float(f"{value:.3g}") if value > 1e-4 else 0.0 for value in found.x))
+
+
+def judge(measured: Measurements) -> list[float]:
+    """For each case, the time of the planner's choice over that of its fastest candidate.
+
+    Only candidates that were measured count, the planner's own included.
+    """
+    ratios = []
+    for case, seconds in measured.races.items():
+        problem = decision_for(case, measured.device).lowered.problem
+        choices = (estimate.choice for estimate in rank(problem, measured.device))
+        if times := [seconds[choice] for choice in choices if choice in seconds]:
+            ratios.append(times[0] / min(times))
+    return ratios
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("action", choices=("measure", "fit", "judge"))
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--seed", type=int, default=1, help="of the random shapes to measure")
+    parser.add_argument("--count", type=int, default=200, help="how many of them")
+    arguments = parser.parse_args(argv)
+    if arguments.action == "measure":
+        if fault := missing_gpu() or (arguments.file.exists() and f"{arguments.file} exists"):
+            parser.error(f"cannot measure: {fault}")
+        measured = measure(random_cases(arguments.count, arguments.seed))
+        write_atomically(arguments.file, measured.to_json().encode())
+        return
+    try:
+        measured = Measurements.read(arguments.file)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if arguments.action == "fit":
+        text = json.dumps(fit(measured)._asdict(), indent=1) + "\n"
+        write_atomically(cost.CONSTANTS_FILE, text.encode())
+        print(text, end="")
+    else:
+        ratios = judge(measured)
+        mean, over = statistics.geometric_mean(ratios), sum(ratio > 1.1 for ratio in ratios)
+        print(
+            f"{len(ratios)} cases: the choice is {mean - 1:.1%} slower than the best candidate on "
+            f"average, and {max(ratios) - 1:.1%} at worst; {over} are over 10%"
+        )
+
+
+if __name__ == "__main__":
+    main()

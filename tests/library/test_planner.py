@@ -1,0 +1,141 @@
+"""Plans, the cost model and warm_up. None of it needs a GPU."""
+
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import meta
+
+from cutegemm import warm_up
+from cutegemm.bench.calibrate import Measurements, judge
+from cutegemm.bench.case import LAYOUTS, Case
+from cutegemm.bench.choices import decision_for
+from cutegemm.calls import preview
+from cutegemm.cli import main
+from cutegemm.jit import cache, compiler
+from cutegemm.planning.device import H100_SXM, Device
+from cutegemm.planning.planner import best_estimate, rank
+from cutegemm.planning.spec import KernelConfig
+
+DATA = Path(__file__).parents[2] / "docs" / "data"
+H20 = Device("NVIDIA H20", 78, 60 * 2**20, 1.98e9, 4e12, (78, 39, 24, 18, 14, 10, 8, 8))
+SLICE = Device("NVIDIA H100 MIG 1g.10gb", 16, 6 * 2**20, 1.98e9, 4e11, (16, 8, 0, 0, 0, 0, 0, 0))
+
+extents = st.one_of(st.integers(1, 300), st.integers(1, 5000).map(lambda x: 8 * x))
+cases = st.builds(
+    Case,
+    extents,
+    extents,
+    extents,
+    layout=st.sampled_from(LAYOUTS),
+    bias=st.booleans(),
+    residual=st.booleans(),
+)
+
+
+@given(cases, st.sampled_from([H100_SXM, H20, SLICE]))
+def test_every_problem_gets_a_plan_that_fits_its_device(case, device):
+    lowered, plan, _ = decision_for(case, device)
+    schedule, config = plan.schedule, plan.spec.config
+    assert plan.spec.misfit is None
+    assert device.clusters[config.multicast * schedule.splits.value - 1] > 0
+    if config.split != "cluster":
+        assert schedule.workers.value * config.multicast <= device.sms
+    assert schedule.sharers.value <= schedule.workers.value
+    assert plan.workspace_bytes < 35e6
+    assert best_estimate(lowered.problem, device) == rank(lowered.problem, device)[0]
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2304, 768), (50257, 768), (1000, 14344)])
+def test_one_weight_needs_at_most_twelve_kernels(n, k):
+    specs = {decision_for(Case(m, n, k), H100_SXM).plan.spec for m in range(1, 8193)}
+    assert len(specs) <= 12
+
+
+def test_the_plan_follows_the_shape():
+    def plan(*shape):
+        return decision_for(Case(*shape), H100_SXM).plan
+
+    assert (
+        plan(4096, 4096, 4096).spec.config.tile_m * plan(4096, 4096, 4096).spec.config.tile_n
+        == 2**15
+    )
+    assert plan(4096, 4096, 4096).workspace_bytes == 0
+    assert plan(256, 256, 65536).schedule.shared_tiles > 0
+    assert plan(12, 2008, 1656).swapped and plan(12, 2008, 1656).schedule.splits.value > 1
+    assert plan(4096, 50257, 768).spec.epilogue == "strided"
+
+
+def test_a_large_unaligned_operand_is_copied_only_when_it_is_reused():
+    assert decision_for(Case(8, 8192, 4095), H100_SXM).lowered.copies[1] is None
+    assert all(decision_for(Case(4095, 4095, 4095), H100_SXM).lowered.copies)
+
+
+def test_the_model_reads_the_device():
+    def seconds(device, *shape):
+        return best_estimate(decision_for(Case(*shape), device).lowered.problem, device).seconds
+
+    h200 = replace(H100_SXM, name="NVIDIA H200", memory_bytes_per_second=4.8e12)
+    assert seconds(h200, 1, 28672, 4096) < 0.8 * seconds(H100_SXM, 1, 28672, 4096)
+    assert seconds(h200, 8192, 8192, 8192) > 0.95 * seconds(H100_SXM, 8192, 8192, 8192)
+    assert seconds(H20, 8192, 8192, 8192) > 5 * seconds(H100_SXM, 8192, 8192, 8192)
+
+
+def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
+    fitted, unseen = (
+        Measurements.read(DATA / f"{name}-h100.json") for name in ("calibration", "held-out")
+    )
+    assert not fitted.races.keys() & unseen.races.keys()
+    assert statistics.geometric_mean(judge(unseen)) < 1.03
+
+
+@pytest.mark.parametrize(
+    ("changes", "rule"),
+    [
+        ({"tile_n": 260}, "tile_n is a multiple of 16"),
+        ({"tile_m": 192}, "a consumer's rows"),
+        ({"tile_n": 256, "pingpong": True}, "accumulators"),
+        ({"split": "cluster", "cluster_m": 2}, "either splits K or multicasts"),
+    ],
+)
+def test_a_configuration_validates_itself(changes, rule):
+    with pytest.raises(ValueError, match=rule):
+        replace(KernelConfig(128, 128, 4), **changes)
+
+
+def test_explain(capsys):
+    assert main(["explain", "1", "28672", "4096"]) == 0
+    first_candidate = capsys.readouterr().out.split("bound by")[1].splitlines()[2]
+    assert "memory" in first_candidate
+    assert main(["explain", "0", "8", "8"]) == 2
+
+
+def test_warm_up_compiles_all_that_its_range_needs_in_other_processes(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *_: pytest.fail("compiled here"))
+    weight, rows = meta(4096, 1024), (0, 1, 16, 4096)
+    count = warm_up([weight, weight], rows, bias=True)
+    specs = {preview(meta(m, 1024), weight.T, bias=meta(4096)).plan.spec for m in rows[1:]}
+    assert count == len(specs) > 1
+    assert all(cache.is_stored(cache.entry_path(spec, None)) for spec in specs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"weights": meta(8)}, "no matrix"),
+        ({"weights": meta(8, 8).float()}, "float32"),
+        ({"rows": 1.5}, "rows is 1.5"),
+        ({"rows": [-1]}, "not negative"),
+        ({"bias": meta(8)}, "bias is a Tensor: pass True"),
+        ({"activation": "tanh"}, "unknown"),
+    ],
+)
+def test_warm_up_refuses(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        warm_up(**{"weights": meta(8, 8), "rows": 4, **arguments})

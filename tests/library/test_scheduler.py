@@ -1,0 +1,101 @@
+"""The kernel's own scheduler, run on Python's ints."""
+
+import itertools
+from collections import Counter, defaultdict
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cutegemm.kernels.scheduler import Scheduler, locate, slots_of
+from cutegemm.planning.schedule import Divisor, Schedule
+from cutegemm.planning.spec import KernelConfig
+
+tile_grids = st.tuples(st.integers(1, 12), st.integers(1, 12))
+batches = st.tuples(st.integers(1, 3), st.integers(1, 2))
+clusters = st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2)])
+step_counts = st.integers(1, 9)
+bands = st.integers(1, 13)
+
+
+def every_step(tiles, batch, steps, cluster=(1, 1)):
+    rows, columns = (range(count * side) for count, side in zip(tiles, cluster, strict=True))
+    matrices = itertools.product(*map(range, batch))
+    return Counter(itertools.product(rows, columns, matrices, range(steps)))
+
+
+def steps_of(works):
+    return Counter(
+        (work.m, work.n, work.batch, step)
+        for work in works
+        for step in range(work.first_step, work.first_step + work.steps)
+    )
+
+
+def schedulers(config, schedule, blocks):
+    places = itertools.product(range(schedule.workers.value), range(blocks))
+    return [Scheduler(config, schedule, worker, rank) for worker, rank in places]
+
+
+def whole_work(scheduler):
+    return [scheduler.whole(item) for item in range(scheduler.whole_count())]
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_divisor_is_exact_in_64_bits(value, dividend):
+    divisor = Divisor.of(value)
+    for n in (
+        dividend,
+        dividend // value * value,
+        max(dividend // value * value - 1, 0),
+        2**31 - 1,
+    ):
+        assert divisor.divmod(n) == divmod(n, value)
+        assert n * divisor.multiplier < 2**64
+
+
+@given(tile_grids, batches, step_counts, st.integers(1, 140), bands, clusters)
+def test_every_tile_exactly_once(tiles, batch, steps, workers, band, cluster):
+    config = KernelConfig(128, 128, 4, cluster_m=cluster[0], cluster_n=cluster[1])
+    schedule = Schedule.of(tiles, batch, steps, workers, band)
+    lists = [whole_work(each) for each in schedulers(config, schedule, config.multicast)]
+    assert steps_of(itertools.chain(*lists)) == every_step(tiles, batch, steps, cluster)
+    assert max(map(len, lists)) - min(map(len, lists)) <= 1
+
+
+@given(tile_grids, batches, step_counts, bands, st.data())
+def test_a_split_cluster_takes_each_step_once(tiles, batch, steps, band, data):
+    splits = data.draw(st.integers(1, min(steps, 8)))
+    count = tiles[0] * tiles[1] * batch[0] * batch[1]
+    schedule = Schedule.of(tiles, batch, steps, count, band, splits=splits)
+    config = KernelConfig(128, 128, 4, split="cluster")
+    works = [each.whole(0) for each in schedulers(config, schedule, splits)]
+    assert steps_of(works) == every_step(tiles, batch, steps)
+    assert all(work.steps > 0 for work in works)
+
+
+@given(tile_grids, batches, step_counts, st.integers(1, 140), bands, st.data())
+def test_stream_k_sums_each_step_once_and_in_order(tiles, batch, steps, workers, band, data):
+    count = tiles[0] * tiles[1] * batch[0] * batch[1]
+    shared = data.draw(st.integers(1, count))
+    sharers = data.draw(st.integers(1, min(workers, shared * steps)))
+    schedule = Schedule.of(tiles, batch, steps, workers, band, shared_tiles=shared, sharers=sharers)
+    everyone = schedulers(KernelConfig(128, 128, 4, split="stream"), schedule, 1)
+    whole = [work for each in everyone for work in whole_work(each)]
+    parts = [each.shared(item) for each in everyone for item in range(each.shared_count())]
+    assert steps_of(whole + parts) == every_step(tiles, batch, steps)
+    assert all(0 <= part.rotation < part.steps for part in parts)
+
+    slots = defaultdict(list)
+    for part in sorted(parts, key=lambda part: part.first_step):
+        slots[part.m, part.n, part.batch].append(part.slot)
+    assert len({part.slot for part in parts}) == len(parts)
+    assert max(part.slot for part in parts) < schedule.workspace_slots
+    for tile in range(shared):
+        place = locate(schedule, schedule.whole_tiles + tile)
+        assert slots[place] == list(range(*slots_of(schedule, tile)))
+
+
+def test_the_order_runs_down_a_band_and_turns_at_its_end():
+    schedule = Schedule.of((3, 3), (1, 1), steps=1, workers=1, band=2)
+    order = [locate(schedule, tile)[:2] for tile in range(9)]
+    assert order == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0)]
