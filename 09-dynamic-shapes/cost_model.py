@@ -43,17 +43,17 @@ class Costs(NamedTuple):
 
 
 H100 = Costs(
-    multiply=0.59, load=0.43, zero_fill=0.0019, megabyte=0.32, start=2.1, store=1.4, reduce=3.3
+    multiply=0.58, load=0.42, zero_fill=0.002, megabyte=0.31, start=2.4, store=1.4, reduce=3.1
 )
 
 LARGEST = Plan(128, 256, 1)
 PLANS = [Plan(*each) for each in product(TILES_M, TILES_N, SPLITS)]
-# The ten that fit.py shortlists: all that is ever compiled, unless a flag asks for another.
+# The twelve that fit.py shortlists: all that is ever compiled, unless a flag asks for another.
 KERNELS = [
     *(Plan(64, 64, split) for split in (2, 6)),
-    *(Plan(64, 128, split) for split in (1, 2)),
-    Plan(64, 256, 1),
-    *(Plan(128, 128, split) for split in (1, 2, 6)),
+    *(Plan(64, 128, split) for split in (1, 2, 6)),
+    *(Plan(64, 256, split) for split in (1, 2, 6)),
+    *(Plan(128, 128, split) for split in (1, 6)),
     *(Plan(128, 256, split) for split in (1, 2)),
 ]
 

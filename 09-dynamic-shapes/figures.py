@@ -16,7 +16,7 @@ from cutegemm.lab.draw.svg import INK, MUTED, text, text_width
 CURVES: dict[str, tuple[str, Callable[[Row], float]]] = {
     "cuBLAS": (INK, lambda row: row.cublas),
     f"{LARGEST} always": ("#e8862e", lambda row: row.plans[LARGEST]),
-    "the model's choice of ten kernels": ("#2f81f7", lambda row: row.plans[choose(row.shape)]),
+    "the model's choice of 12 kernels": ("#2f81f7", lambda row: row.plans[choose(row.shape)]),
 }
 LEFT, WIDTH = 40, 720
 
