@@ -1,13 +1,15 @@
 """Fit the cost model's constants to measurements, and judge it on others.
 
-python -m cutegemm.bench.calibrate measure --seed 1 train.json     needs a Hopper GPU
-python -m cutegemm.bench.calibrate fit train.json                  rewrites constants.json
-python -m cutegemm.bench.calibrate judge other.json
+measure FILE              time the best candidates for each training shape (needs the GPU)
+measure --held-out FILE   the same for shapes that are never fitted to
+fit FILE                  rewrite planning/constants.json
+judge FILE                compare the planner's choices with the fastest
 """
 
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,7 +19,7 @@ import numpy as np
 
 from cutegemm.bench.case import Case
 from cutegemm.bench.choices import compile_ahead, decision_for, race, shortlist
-from cutegemm.bench.suites import random_cases
+from cutegemm.bench.suites import SUITES, random_cases
 from cutegemm.files import write_atomically
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.device import local_device
@@ -29,7 +31,8 @@ from cutegemm.planning.spec import KernelConfig
 
 FORMAT = {"format": "cutegemm-calibration", "version": 1}
 CANDIDATES = 8
-ROUNDS = 5
+ROUNDS = 3
+TRAINING = 150, 1  # count and seed
 
 
 class Measurements(NamedTuple):
@@ -65,6 +68,35 @@ class Measurements(NamedTuple):
             for case, runs in document["races"]
         }
         return Measurements(device, races)
+
+
+def training_cases(count: int, seed: int) -> list[Case]:
+    """Random shapes; as many with a model's round widths; some with each slower epilogue; and a
+    few whose rows threads have to load."""
+    ragged = random_cases(2 * count, seed)
+    round_ = [
+        Case(
+            c.m if i % 2 else 16 * math.ceil(c.m / 16),
+            512 * math.ceil(c.n / 256),
+            256 * math.ceil(c.k / 256),
+        )
+        for i, c in enumerate(ragged[count:])
+    ]
+    large = [case for case in round_ if case.m >= 512]
+    epilogues = [
+        variant
+        for case in (dataclasses.replace(case, k=256 * math.ceil(case.k / 768)) for case in large)
+        for variant in (
+            dataclasses.replace(case, bias=True, activation="gelu_tanh"),
+            dataclasses.replace(case, bias=True, residual=True),
+            dataclasses.replace(case, n=case.n + 1),
+        )
+    ]
+    odd_k = [
+        dataclasses.replace(case, k=case.k + 1) for case in ragged[: count // 4] if case.m <= 64
+    ]
+    benchmarked = {case for cases in SUITES.values() for case in cases}
+    return [c for c in (*ragged[:count], *round_, *epilogues, *odd_k) if c not in benchmarked]
 
 
 def measure(cases: Iterable[Case], every_kernel: bool = True) -> Measurements:
@@ -134,13 +166,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("action", choices=("measure", "fit", "judge"))
     parser.add_argument("file", type=Path)
-    parser.add_argument("--seed", type=int, default=1, help="of the random shapes to measure")
-    parser.add_argument("--count", type=int, default=200, help="how many of them")
+    parser.add_argument("--held-out", action="store_true", help="measure the `random` suite")
     arguments = parser.parse_args(argv)
     if arguments.action == "measure":
         if fault := missing_gpu() or (arguments.file.exists() and f"{arguments.file} exists"):
             parser.error(f"cannot measure: {fault}")
-        measured = measure(random_cases(arguments.count, arguments.seed))
+        measured = (
+            measure(SUITES["random"], every_kernel=False)
+            if arguments.held_out
+            else measure(training_cases(*TRAINING))
+        )
         write_atomically(arguments.file, measured.to_json().encode())
         return
     try:

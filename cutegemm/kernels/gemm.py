@@ -1,4 +1,4 @@
-"""The Hopper GEMM: a persistent block of one producer and up to three consumers.
+"""The Hopper GEMM: a persistent block of two producer warps and up to three consumer warpgroups.
 
     scheduler -> producer --TMA--> ring --wgmma--> consumer -> epilogue --TMA--> output
 
@@ -133,8 +133,13 @@ def gemm_kernel(
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if cutlass.const_expr(config.thread_loads):
             roles.produce(scheduler, ThreadLoader.create(spec, ring, operands, stages, policies))
-        elif warp == producer_warp:  # the other three are only there to give up their registers
-            roles.produce(scheduler, Loader.create(ring, operands, stages, policies, Uint32(rank)))
+        else:  # any further warps are only there to give up their registers
+            for x in cutlass.range_constexpr(2):
+                if warp == producer_warp + x:
+                    loader = Loader.create(
+                        ring, x, operands[x], stages[x], policies[x], Uint32(rank)
+                    )
+                    roles.produce(scheduler, loader)
     else:
         if cutlass.const_expr(config.moves_registers):
             cute.arch.setmaxregister_increase(config.consumer_registers)

@@ -1,7 +1,7 @@
-"""The producer's end of the ring: loads by TMA."""
+"""The producers' end of the ring: loads by TMA."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -10,17 +10,14 @@ from cutlass import Int16, Int32, Int64, Uint32
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Work, least, select
 from cutegemm.kernels.tma import TensorMap, TmaTiles, swizzled
-from cutegemm.planning.schedule import CachePolicies, Schedule
 
 PIECE_K = 64
-
-Count = Any  # an Int32, or a Python int where it is known when tracing
 
 
 class OperandMaps(NamedTuple):
     """Two views of an operand: as whole tiles, and as the pieces of a tile at its edge.
 
-    TMA takes three times as long to fill a row beyond the edge with zeros as to load a real one.
+    TMA takes several times as long to fill a row beyond the edge with zeros as to load a real one.
     Such rows only make sums that are never stored, so they are better not loaded at all.
     """
 
@@ -39,9 +36,15 @@ class OperandMaps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OperandLoader:
-    """This is `block` of the `blocks` that need the same tile. Each sends them all its share."""
+class Loader:
+    """One warp, of which one lane is at work, loading one operand.
 
+    Each operand has a warp of its own, since one warp that issued both cannot keep up with the
+    smallest tiles. This is `block` of the `blocks` that need a tile: each sends all its share.
+    """
+
+    ring: Ring
+    operand: int  # 0 for a, 1 for b
     whole: TmaTiles
     pieces: TmaTiles
     rows: Int32
@@ -50,98 +53,55 @@ class OperandLoader:
 
     @staticmethod
     def create(
-        maps: OperandMaps, sX: cute.Tensor, policy: Int64, block: Int32, blocks: int, mask: Int16
-    ) -> "OperandLoader":
-        receivers = mask if blocks > 1 else None
-        return OperandLoader(
-            maps.whole.tiles(sX, policy, receivers, block, blocks),
-            maps.pieces.tiles(sX, policy, receivers),
-            maps.whole.coordinates.shape[0],
-            block,
-            blocks,
-        )
-
-    @property
-    def all_pieces(self) -> int:
-        return self.whole.box[0] // self.pieces.box[0]
-
-    def count_pieces(self, tile: Int32) -> Int32:
-        """Of one tile's rows, those that reach into the operand."""
-        tile_rows, piece_rows = self.whole.box[0], self.pieces.box[0]
-        inside = cutlass.min(cutlass.max(self.rows - tile * tile_rows, 0), tile_rows)
-        return Int32(Uint32(inside + piece_rows - 1) // piece_rows)
-
-    def bytes_of(self, count: Count) -> Int32:
-        return count * (self.pieces.box[0] * self.whole.box[1] * self.whole.element_bytes)
+        ring: Ring, operand: int, maps: OperandMaps, sX: cute.Tensor, policy: Int64, rank: Uint32
+    ) -> "Loader":
+        """The blocks in a row of the cluster share a's tile, and those in a column b's."""
+        rows, columns = ring.config.cluster_m, ring.config.cluster_n
+        row, column = Int32(rank % rows), Int32(rank // rows % columns)
+        if operand == 0:
+            block, blocks, mask = column, columns, sum(1 << rows * j for j in range(columns)) << row
+        else:
+            block, blocks, mask = row, rows, (1 << rows) - 1 << rows * column
+        receivers = Int16(mask) if blocks > 1 else None
+        whole = maps.whole.tiles(sX, policy, receivers, block, blocks)
+        pieces = maps.pieces.tiles(sX, policy, receivers)
+        return Loader(ring, operand, whole, pieces, maps.whole.coordinates.shape[0], block, blocks)
 
     @cute.jit
-    def load(self, tile: tuple, count: Count, stage: Int32, barrier: cute.Pointer) -> None:
-        row, k, batch = tile
-        down, deep = self.all_pieces, self.whole.box[1] // PIECE_K
-        if count == down:
-            self.whole.load(tile, stage, barrier)
+    def prefetch(self, work: Work, steps: tuple) -> None:
+        """Call the first steps into L2. Should they then be written, L2 holds the new values."""
+        tile = (work.m, work.n)[self.operand]
+        if (tile + 1) * self.whole.box[0] <= self.rows:
+            for step in cutlass.range(Int32(least(steps[self.operand], work.steps)), unroll=1):
+                self.whole.prefetch((tile, work.first_step + step, work.batch))
+
+    @cute.jit
+    def load(self, work: Work, position: Uint32) -> None:
+        (tile_rows, tile_k), piece_rows = self.whole.box, self.pieces.box[0]
+        tile, row_bytes = (work.m, work.n)[self.operand], tile_k * self.whole.element_bytes
+        inside = cutlass.max(self.rows - tile * tile_rows, 0)
+        if inside > tile_rows - piece_rows:
+            for step in cutlass.range(work.steps, unroll=1):
+                stage, barrier = self.ring.claim(position + step, tile_rows * row_bytes)
+                self.whole.load((tile, _k_tile(work, step), work.batch), stage, barrier)
         else:
-            for i in cutlass.range(self.block, count, self.blocks, unroll=1):
+            count = Int32(Uint32(inside + piece_rows - 1) // piece_rows)
+            for step in cutlass.range(work.steps, unroll=1):
+                stage, barrier = self.ring.claim(position + step, count * piece_rows * row_bytes)
+                self._load_pieces((tile, _k_tile(work, step), work.batch), count, stage, barrier)
+
+    @cute.jit
+    def _load_pieces(self, tile: tuple, count: Int32, stage: Int32, barrier: cute.Pointer) -> None:
+        row, k, batch = tile
+        down, deep = self.whole.box[0] // self.pieces.box[0], self.whole.box[1] // PIECE_K
+        for first in cutlass.range_constexpr(0, down - 1, self.blocks):
+            i = first + self.block if self.blocks > 1 else first
+            if i < count:
                 for j in cutlass.range_constexpr(deep):
                     piece = (row * down + i, k * deep + j, batch)
                     self.pieces.load(piece, stage, barrier, within=(i, j))
 
-    @cute.jit
-    def prefetch(self, tile: Int32, work: Work, steps: Uint32) -> None:
-        if (tile + 1) * self.whole.box[0] <= self.rows:
-            for step in cutlass.range(Int32(least(steps, work.steps)), unroll=1):
-                self.whole.prefetch((tile, work.first_step + step, work.batch))
 
-
-@dataclass(frozen=True)
-class Loader:
-    """One warp, of which one lane is at work."""
-
-    ring: Ring
-    a: OperandLoader
-    b: OperandLoader
-
-    @staticmethod
-    def create(
-        ring: Ring,
-        maps: tuple[OperandMaps, OperandMaps],
-        stages: tuple[cute.Tensor, cute.Tensor],
-        policies: CachePolicies,
-        rank: Uint32,
-    ) -> "Loader":
-        """The blocks in a row of the cluster share A's tile, and those in a column B's."""
-        rows, columns = ring.config.cluster_m, ring.config.cluster_n
-        row, column = Int32(rank % rows), Int32(rank // rows % columns)
-        same_row = Int16(sum(1 << rows * j for j in range(columns)) << row)
-        same_column = Int16((1 << rows) - 1 << rows * column)
-        return Loader(
-            ring,
-            OperandLoader.create(maps[0], stages[0], policies.a, column, columns, same_row),
-            OperandLoader.create(maps[1], stages[1], policies.b, row, rows, same_column),
-        )
-
-    def prefetch(self, work: Work, schedule: Schedule) -> None:
-        """Call the first steps into L2. Should they then be written, L2 holds the new values."""
-        self.a.prefetch(work.m, work, schedule.prefetch_a)
-        self.b.prefetch(work.n, work, schedule.prefetch_b)
-
-    @cute.jit
-    def load(self, work: Work, position: Uint32) -> None:
-        pieces = self.a.count_pieces(work.m), self.b.count_pieces(work.n)
-        # Traced twice, so that the loop for the usual tile holds no test and no arithmetic.
-        if (pieces[0] == self.a.all_pieces) & (pieces[1] == self.b.all_pieces):
-            self._load(work, position, self.a.all_pieces, self.b.all_pieces)
-        else:
-            self._load(work, position, *pieces)
-
-    @cute.jit
-    def _load(self, work: Work, position: Uint32, a_pieces: Count, b_pieces: Count) -> None:
-        stage_bytes = self.a.bytes_of(a_pieces) + self.b.bytes_of(b_pieces)
-        for step in cutlass.range(work.steps, unroll=1):
-            turned = step + work.rotation
-            k = work.first_step + select(turned < work.steps, turned, turned - work.steps)
-            stage = self.ring.stage(position + step)
-            self.ring.wait_empty(position + step)
-            barrier = self.ring.expect_loads(position + step, stage_bytes)
-            self.a.load((work.m, k, work.batch), a_pieces, stage, barrier)
-            self.b.load((work.n, k, work.batch), b_pieces, stage, barrier)
+def _k_tile(work: Work, step: Int32) -> Int32:
+    turned = step + work.rotation
+    return work.first_step + select(turned < work.steps, turned, turned - work.steps)

@@ -1,4 +1,4 @@
-"""The barriers of the ring of shared-memory stages between the producer and the consumers.
+"""The barriers of the ring of shared-memory stages between the producers and the consumers.
 
 Both sides count a block's steps along K from its launch, over all its tiles. That `position`
 names the stage, `position % stages`, and the lap, whose parity is the barriers' phase.
@@ -27,8 +27,9 @@ class Ring:
 
     def initialise(self) -> None:
         """By one thread."""
+        producers = 1 + 4 if self.config.thread_loads else 2  # announcements, and warps that store
         for stage in range(self.config.stages):
-            cute.arch.mbarrier_init(self.full + stage, 1 + 4 * self.config.thread_loads)
+            cute.arch.mbarrier_init(self.full + stage, producers)
             cute.arch.mbarrier_init(
                 self.empty + stage, 4 * self.config.team * self.config.multicast
             )
@@ -44,11 +45,16 @@ class Ring:
         cute.arch.mbarrier_wait(self.empty + self.stage(position), self._phase(position) ^ 1)
 
     def expect_loads(self, position: Uint32, tma_bytes: Int32 | int) -> cute.Pointer:
-        """Announce a stage's bytes, those that other blocks multicast included."""
+        """Announce a producer's bytes, those that other blocks will multicast included."""
         barrier = self.full + self.stage(position)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, tma_bytes)
         return barrier
+
+    def claim(self, position: Uint32, tma_bytes: Int32 | int) -> tuple[Int32, cute.Pointer]:
+        """The stage to load into, and the barrier that the loads report to."""
+        self.wait_empty(position)
+        return self.stage(position), self.expect_loads(position, tma_bytes)
 
     def publish_stores(self, position: Uint32) -> None:
         """By each of four warps that have filled a part of the stage with ordinary stores."""

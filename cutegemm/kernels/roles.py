@@ -20,11 +20,12 @@ LEAD_STEPS = 3  # of a tile, by when the stores of the tile before have left the
 @cute.jit
 def produce(scheduler: Scheduler, loader: Loader | ThreadLoader) -> None:
     # Programmatic dependent launch: all up to the wait overlaps the end of the kernel before.
+    ahead = scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b
     whole_tiles = Int32(scheduler.whole_count())
     if whole_tiles > 0:
-        loader.prefetch(_whole(scheduler, 0), scheduler.schedule)
+        loader.prefetch(_whole(scheduler, 0), ahead)
     elif cutlass.const_expr(scheduler.config.split == "stream"):
-        loader.prefetch(_shared(scheduler, 0), scheduler.schedule)
+        loader.prefetch(_shared(scheduler, 0), ahead)
     cute.arch.griddepcontrol_wait()  # that kernel may still be writing our operands
     cute.arch.griddepcontrol_launch_dependents()
 

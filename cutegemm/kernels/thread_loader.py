@@ -14,7 +14,7 @@ from cutegemm.kernels.loader import OperandMaps
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Work
 from cutegemm.kernels.tma import TmaTiles
-from cutegemm.planning.schedule import CachePolicies, Schedule
+from cutegemm.planning.schedule import CachePolicies
 from cutegemm.planning.spec import WARPGROUP, KernelSpec
 
 COLUMN = 64  # threads side by side along the major mode
@@ -82,7 +82,7 @@ class ThreadLoader:
         )
         return ThreadLoader(ring, a, b)
 
-    def prefetch(self, work: Work, schedule: Schedule) -> None:
+    def prefetch(self, work: Work, steps: tuple) -> None:
         pass
 
     @cute.jit

@@ -26,6 +26,7 @@ class Constants(NamedTuple):
     softness: float  # the norm that stands for the maximum
     wgmma: float  # factor on the tensor cores' own cycles
     in_turns: float  # the same with ping-pong
+    c_in_turns: float  # more when it gives up a stage for c
     between_tiles: float  # ping-pong, a tile
     epilogue: float  # cooperative, a kilo
     activation: float  # factors by which these lengthen an epilogue
@@ -36,7 +37,6 @@ class Constants(NamedTuple):
     latency: float  # of a load, shared by the steps in flight
     thread_latency: float  # the same for threads, which load one step at a time
     step: float  # of the producer's loop
-    piece: float  # more for each piece of an edge tile
     read: float  # factors on the operands' bytes over the memory's bandwidth:
     second_reader: float  # when two clusters read each,
     more_readers: float  # and when more do
@@ -49,6 +49,7 @@ class Constants(NamedTuple):
     padded_power: float  # and on those of the padded FLOPs
     launch: float
     last_epilogue: float  # a kilo
+    alone: float  # factor by which that is longer with ping-pong, where one consumer has it all
     k_tail: float  # a row that TMA fills with zeros
     cluster_round: float  # of non-persistent blocks
     cluster_block: float  # each further block that sums are read from
@@ -95,15 +96,16 @@ class KernelCost:
         # A narrow wgmma waits for shared memory, not for the tensor cores.
         narrow = max(1, (32 + config.tile_n / 2) / config.tile_n)
         flops = 2 * config.tile_m * config.tile_n * config.tile_k
-        self.step_cycles = (
-            (c.in_turns if config.pingpong else c.wgmma) * narrow * flops / device.flops_per_cycle
-        )
-        extra = c.activation * signature.activated + c.residual * (signature.c_dtype is not None)
+        has_c = signature.c_dtype is not None
+        rate = c.in_turns + c.c_in_turns * has_c if config.pingpong else c.wgmma
+        self.step_cycles = rate * narrow * flops / device.flops_per_cycle
+        extra = c.activation * signature.activated + c.residual * has_c
         extra += c.strided * (spec.epilogue == "strided")
         self.between = c.epilogue * self.kilos * (1 + extra)
         if config.pingpong or config.blocks_per_sm > 1:
             self.between = c.between_tiles
-        self.fixed = c.launch + c.last_epilogue * self.kilos * (1 + extra * (1 + config.pingpong))
+        last_epilogue = c.last_epilogue * self.kilos * (1 + extra)
+        self.fixed = c.launch + last_epilogue * (1 + c.alone * config.pingpong)
         # An operand that is not K-major comes in boxes as narrow as its swizzle.
         self.row_a, self.row_b = (
             c.thread_row
@@ -115,7 +117,6 @@ class KernelCost:
             )
         )
         self.latency = c.thread_latency if config.thread_loads else c.latency / config.stages
-        self.pieces = spec.piece_rows
         self.out_bytes = ITEM_BYTES[signature.out_dtype]
         self.c_bytes = ITEM_BYTES.get(signature.c_dtype or "", 0)
         self.cycles_per_byte = device.clock_hz / device.memory_bytes_per_second
@@ -133,6 +134,8 @@ class KernelCost:
         # The busiest SM's tiles and steps.
         waves = -(-tiles // self.resident)
         own_steps = waves * steps
+        if splits == 1 and own_steps * self.step_cycles + fixed >= to_beat:
+            return (math.inf,)
         if config.split == "cluster":
             waves = -(-tiles // max(device.clusters[splits - 1], 1))
             own_steps = waves * -(-steps // splits)
@@ -144,30 +147,25 @@ class KernelCost:
             slots = sharers + shared * (sharers % shared > 0)
             fixed += c.workspace * slots * 4 * self.rows * self.columns * self.cycles_per_byte
         tensor = own_steps * self.step_cycles + (waves - 1) * self.between
-        tile_m, tile_n, together = config.tile_m, config.tile_n, min(waves, config.blocks_per_sm)
-        rows_a, rows_b = min(tile_m, m), min(tile_n, n)
+
+        tile_m, tile_n = config.tile_m, config.tile_n
+        rows_a, rows_b = m if m < tile_m else tile_m, n if n < tile_n else tile_n
+        together = 1 if config.blocks_per_sm == 1 else min(waves, config.blocks_per_sm)
         rows = self.depth * (rows_a * self.row_a + rows_b * self.row_b)
         loads = own_steps * (rows + self.latency / together)
-        if max(tensor, loads, own_steps * c.step / together) + fixed >= to_beat:
-            return (math.inf,)
+        producer = own_steps * c.step / together
         fixed += c.k_tail * (-k % config.tile_k) / 64 * (rows_a + rows_b)
 
-        # An edge tile holds up all of an SM's waves only if every tile is one.
-        pieces_a = (
-            -(-(m % tile_m) // self.pieces[0]) / config.cluster_n / (waves if down > 1 else 1)
-        )
-        pieces_b = (
-            -(-(n % tile_n) // self.pieces[1]) / config.cluster_m / (waves if across > 1 else 1)
-        )
-        producer = own_steps * (c.step + c.piece * self.depth * max(pieces_a, pieces_b)) / together
+        p, outputs, cycles_per_byte = c.softness, m * n, batch * self.cycles_per_byte
+        total = tensor**p + loads**p + producer**p
+        one_read = 2 * k * (m + n) * c.read * cycles_per_byte
+        if fixed >= to_beat or total + one_read**p >= (to_beat - fixed) ** p:
+            return (math.inf,)
 
-        a_bytes, b_bytes, outputs = 2 * m * k, 2 * n * k, m * n
-        memory = (
-            a_bytes * (c.read + c.second_reader * (across > 1) + c.more_readers * (across > 2))
-            + b_bytes * (c.read + c.second_reader * (down > 1) + c.more_readers * (down > 2))
-            + outputs
-            * (self.c_bytes + self.out_bytes * (c.write + c.split_sectors * splits_sectors))
-        ) * (batch * self.cycles_per_byte)
+        a_reads = c.read + c.second_reader * (across > 1) + c.more_readers * (across > 2)
+        b_reads = c.read + c.second_reader * (down > 1) + c.more_readers * (down > 2)
+        output_bytes = self.c_bytes + self.out_bytes * (c.write + c.split_sectors * splits_sectors)
+        memory = (2 * k * (m * a_reads + n * b_reads) + outputs * output_bytes) * cycles_per_byte
 
         share, l2 = batch * k / device.sms, 0.0
         if alignment < LINE:
@@ -176,8 +174,7 @@ class KernelCost:
         padded = (m + -m % tile_m) * (n + -n % tile_n)
         power = (c.power * outputs + c.padded_power * padded) * 2 * share / device.flops_per_cycle
 
-        p = c.softness
-        limit = (tensor**p + loads**p + producer**p + memory**p + l2**p + power**p) ** (1 / p)
+        limit = (total + memory**p + l2**p + power**p) ** (1 / p)
         return limit + fixed, tensor, loads, producer, memory, l2, power, fixed
 
 

@@ -29,7 +29,7 @@ def best_estimate(problem: Problem, device: Device) -> Estimate:
     least = math.inf
     for cost, shape, swapped, splits in _options(problem, device, every_kernel=False):
         cycles = cost.cycles(shape, splits, least)
-        if (score := cycles[0] * _margin(cost, splits)) < least:
+        if cycles[0] < least and (score := cycles[0] * _margin(cost, splits)) < least:
             least, best = score, (cost, swapped, splits, cycles)
     return _estimate(*best)
 

@@ -152,13 +152,13 @@ class KernelConfig:
 
     @property
     def moves_registers(self) -> bool:
-        """Whether the producer gives registers to the consumers. It must then be a warpgroup."""
+        """Whether the producers give registers to the consumers, which takes a whole warpgroup."""
         short = self.consumers == 3 or (self.consumers == 2 and self.accumulators > 96)
         return short and self.blocks_per_sm == 1
 
     @property
     def threads(self) -> int:
-        producers = WARPGROUP if self.moves_registers or self.thread_loads else 32
+        producers = WARPGROUP if self.moves_registers or self.thread_loads else 64
         return self.consumers * WARPGROUP + producers
 
     @property
