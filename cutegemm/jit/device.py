@@ -37,7 +37,6 @@ def describe_device(index: int) -> Device:
     return Device(
         name=torch.cuda.get_device_name(index),
         sms=sms,
-        l2_bytes=attribute("L2_CACHE_SIZE"),
         clock_hz=1e3 * attribute("CLOCK_RATE"),
         memory_bytes_per_second=bandwidth,
         clusters=_clusters(handle, sms, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),

@@ -62,9 +62,8 @@ class ClusterEpilogue:
         for rank in cutlass.range(self.splits, unroll=2):  # a fixed order: the same bits each time
             for i in cutlass.range_constexpr(len(runs)):
                 start = aligned(sSums.iterator + cute.crd2idx(inside[i], sSums.layout), 4 * RUN)
-                cute.autovec_copy(
-                    cute.make_tensor(cute.arch.map_dsmem_ptr(start, rank), RUN), parts[None, i]
-                )
+                remote = cute.make_tensor(cute.arch.map_dsmem_ptr(start, rank), RUN)
+                cute.autovec_copy(remote, parts[None, i])
             sums.store(sums.load() + parts.load())
         for i in cutlass.range_constexpr(len(runs)):
             if runs[i] < total:

@@ -85,9 +85,8 @@ class Gemm:
         if self.spec.epilogue != "tma":
             return None, None
         layout = staging_layout(self.spec)
-        return TensorMap.to_store(mOut, layout), None if mC is None else TensorMap.to_load(
-            mC, layout
-        )
+        c = None if mC is None else TensorMap.to_load(mC, layout)
+        return TensorMap.to_store(mOut, layout), c
 
 
 @cute.kernel
@@ -134,12 +133,10 @@ def gemm_kernel(
         if cutlass.const_expr(config.thread_loads):
             roles.produce(scheduler, ThreadLoader.create(spec, ring, operands, stages, policies))
         else:  # any further warps are only there to give up their registers
-            for x in cutlass.range_constexpr(2):
+            for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
-                    loader = Loader.create(
-                        ring, x, operands[x], stages[x], policies[x], Uint32(rank)
-                    )
-                    roles.produce(scheduler, loader)
+                    operand = operands[x], stages[x], policies[x]
+                    roles.produce(scheduler, Loader.create(ring, x, *operand, scheduler.rank))
     else:
         if cutlass.const_expr(config.moves_registers):
             cute.arch.setmaxregister_increase(config.consumer_registers)

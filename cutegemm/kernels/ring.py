@@ -28,11 +28,10 @@ class Ring:
     def initialise(self) -> None:
         """By one thread."""
         producers = 1 + 4 if self.config.thread_loads else 2  # announcements, and warps that store
+        readers = 4 * self.config.team * self.config.multicast
         for stage in range(self.config.stages):
             cute.arch.mbarrier_init(self.full + stage, producers)
-            cute.arch.mbarrier_init(
-                self.empty + stage, 4 * self.config.team * self.config.multicast
-            )
+            cute.arch.mbarrier_init(self.empty + stage, readers)
 
     def stage(self, position: Uint32) -> Int32:
         return Int32(position % self.config.stages)

@@ -55,14 +55,22 @@ class StridedEpilogue:
     def drain(self) -> None:
         pass
 
+    @cute.jit
     def _finish_chunk(self, row: Int32, column: Int32, batch: tuple) -> None:
-        lane = cute.arch.lane_idx()
-        sums = cute.make_rmem_tensor(WARP_ROWS, Float32)
+        n = column * self.spec.chunk_n + cute.arch.lane_idx()
         cute.arch.sync_warp()  # no lane reads its column before the others have written it
-        cute.autovec_copy(self.sChunk[None, lane], sums)
-        cute.arch.sync_warp()  # none writes the next chunk before all have read this one
-        places = [
-            (row * WARP_ROWS + i, column * self.spec.chunk_n + lane) for i in range(WARP_ROWS)
-        ]
+        if cutlass.const_expr(self.spec.signature.gathers):
+            # Each gathered element takes an address too, and 16 rows' worth would spill.
+            for half in cutlass.range(2, unroll=1):
+                self._finish_rows(row, n, batch, WARP_ROWS // 2, half)
+        else:
+            self._finish_rows(row, n, batch, WARP_ROWS, 0)
+
+    def _finish_rows(self, row: Int32, n: Int32, batch: tuple, count: int, part: Int32) -> None:
+        sums = cute.make_rmem_tensor(count, Float32)
+        sColumn = self.sChunk[None, cute.arch.lane_idx()]
+        cute.autovec_copy(cute.local_tile(sColumn, (count,), (part,)), sums)
+        cute.arch.sync_warp()  # no lane writes the next chunk before all have read this one
+        places = [(row * WARP_ROWS + part * count + i, n) for i in range(count)]
         values = self.fusion.apply(sums, *self.fusion.gather(places, batch))
         self.fusion.scatter(values, places, batch)

@@ -9,7 +9,6 @@ from functools import cached_property
 class Device:
     name: str
     sms: int
-    l2_bytes: int
     clock_hz: float
     memory_bytes_per_second: float
     # How many clusters of 1, 2, ... 8 blocks run at once, at one block an SM. A cluster stays
@@ -22,6 +21,4 @@ class Device:
         return 1024 if re.search(r"\bH20\b", self.name) else 4096
 
 
-H100_SXM = Device(
-    "NVIDIA H100 80GB HBM3", 132, 50 * 2**20, 1.98e9, 3.352e12, (132, 66, 39, 30, 22, 17, 15, 15)
-)
+H100_SXM = Device("NVIDIA H100 80GB HBM3", 132, 1.98e9, 3.352e12, (132, 66, 39, 30, 22, 17, 15, 15))

@@ -70,7 +70,7 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         sharers = count_sharers(count % resident, steps, choice.splits, resident)
         workers, shared_tiles = max(workers, sharers), count % resident if sharers else 0
 
-    # An operand streams when all who need a part of it read it at the same time. It should not
+    # An operand streams when all that need a part of it read it at the same time. It should not
     # push out of L2 what is used again, and its start is worth fetching early.
     all_shared = shared_tiles == count
     streams = (

@@ -1,5 +1,6 @@
 """A product as the kernel sees it: `out[m, n] = sum(a[m, k] * b[n, k])`, over two batch modes."""
 
+import functools
 from typing import NamedTuple
 
 from cutegemm.planning.spec import ITEM_BYTES, DType, Signature
@@ -56,6 +57,7 @@ class Problem(NamedTuple):
         c, bias = c and c.transposed(), bias and bias.transposed()
         return Problem(n, m, k, batch, b, a, out.transposed(), c, bias, activated)
 
+    @functools.lru_cache(8)  # noqa: B019, the planner and the plan each ask for it
     def signature(self) -> Signature:
         a_major, a_aligned = self.a.orientation(self.m, self.k)
         b_major, b_aligned = self.b.orientation(self.n, self.k)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 # The L2 eviction policies that `createpolicy.fractional` yields for a fraction of 1.
 EVICT_NORMAL = 0x1000000000000000
 EVICT_FIRST = 0x12F0000000000000
-EVICT_LAST = 0x14F0000000000000
 
 
 class Divisor(NamedTuple):

@@ -50,6 +50,11 @@ class Signature(NamedTuple):
         )
 
     @property
+    def gathers(self) -> bool:
+        """Whether something is added that differs from row to row."""
+        return self.c_dtype is not None or (self.bias_dtype is not None and not self.bias_along_n)
+
+    @property
     def suits_tma(self) -> bool:
         """Whether the output and c can pass through the same buffers, by TMA."""
         return (
@@ -194,9 +199,8 @@ class KernelSpec:
             return "it needs too much shared memory"
         if self.epilogue == "strided" and config.tile_n % self.chunk_n:
             return "the strided epilogue needs a whole number of 32 columns"
-        gathers = signature.c_dtype or (signature.bias_dtype and not signature.bias_along_n)
         spare = config.consumer_registers - config.accumulators
-        if self.epilogue == "strided" and spare < (96 if gathers else 48):
+        if self.epilogue == "strided" and spare < (96 if signature.gathers else 48):
             return "too few registers are left for the strided epilogue"
         return None
 

@@ -15,6 +15,7 @@ SIGNATURES = {
     "fused": Signature(c_dtype="bfloat16", c_like_out=True, activated=True, **BIAS),
     "transposed": Signature("float16", "float32", "m", "n", c_dtype="float32", c_like_out=True),
     "unaligned": Signature(out_aligned=False, activated=True, **BIAS),
+    "residual": Signature(out_aligned=False, c_dtype="bfloat16", **BIAS),
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),
 }
 

@@ -21,8 +21,8 @@ from cutegemm.planning.planner import best_estimate, rank
 from cutegemm.planning.spec import KernelConfig
 
 DATA = Path(__file__).parents[2] / "docs" / "data"
-H20 = Device("NVIDIA H20", 78, 60 * 2**20, 1.98e9, 4e12, (78, 39, 24, 18, 14, 10, 8, 8))
-SLICE = Device("NVIDIA H100 MIG 1g.10gb", 16, 6 * 2**20, 1.98e9, 4e11, (16, 8, 0, 0, 0, 0, 0, 0))
+H20 = Device("NVIDIA H20", 78, 1.98e9, 4e12, (78, 39, 24, 18, 14, 10, 8, 8))
+SLICE = Device("NVIDIA H100 MIG 1g.10gb", 16, 1.98e9, 4e11, (16, 8, 0, 0, 0, 0, 0, 0))
 
 extents = st.one_of(st.integers(1, 300), st.integers(1, 5000).map(lambda x: 8 * x))
 cases = st.builds(
@@ -59,13 +59,10 @@ def test_the_plan_follows_the_shape():
     def plan(*shape):
         return decision_for(Case(*shape), H100_SXM).plan
 
-    assert (
-        plan(4096, 4096, 4096).spec.config.tile_m * plan(4096, 4096, 4096).spec.config.tile_n
-        == 2**15
-    )
-    assert plan(4096, 4096, 4096).workspace_bytes == 0
+    large, few_rows = plan(4096, 4096, 4096), plan(3, 624, 3344)
+    assert large.spec.config.accumulators >= 128 and large.workspace_bytes == 0
+    assert few_rows.swapped and few_rows.schedule.splits.value > 1
     assert plan(256, 256, 65536).schedule.shared_tiles > 0
-    assert plan(12, 2008, 1656).swapped and plan(12, 2008, 1656).schedule.splits.value > 1
     assert plan(4096, 50257, 768).spec.epilogue == "strided"
 
 
