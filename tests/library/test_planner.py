@@ -59,7 +59,7 @@ def test_the_plan_follows_the_shape():
     def plan(*shape):
         return decision_for(Case(*shape), H100_SXM).plan
 
-    large, few_rows = plan(4096, 4096, 4096), plan(3, 624, 3344)
+    large, few_rows = plan(4096, 4096, 4096), plan(2, 2000, 10248)
     assert large.spec.config.accumulators >= 128 and large.workspace_bytes == 0
     assert few_rows.swapped and few_rows.schedule.splits.value > 1
     assert plan(256, 256, 65536).schedule.shared_tiles > 0
