@@ -1,7 +1,8 @@
 """The bounded set of kernels that serves every shape.
 
-Each list was chosen jointly, as DietCode does (Zheng et al., MLSys 2022): from some sixty
-configurations, each timed on 300 shapes, the twelve whose best member does best over them all.
+Each list was chosen as a set, as DietCode does (Zheng et al., MLSys 2022), from some sixty
+configurations raced on 300 shapes. ACROSS_LINES is the best twelve that a greedy search found.
+ON_LINES gives up about 1% against its best twelve, to serve common models' layers better.
 A kernel pads only at the edge of its last tiles. A stream-K kernel also runs with no split.
 """
 
