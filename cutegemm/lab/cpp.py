@@ -28,6 +28,8 @@ class Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("a", "b", "c", "bias", "out", "stream")),
         *((name, ctypes.c_int) for name in ("m", "n", "k", "sm_count")),
+        ("offs", ctypes.c_void_p),
+        ("groups", ctypes.c_int),
     )
 
 
@@ -68,7 +70,10 @@ class Cuda(Kernel):
             sizes = (*x.out.shape, x.a.shape[1], multiprocessors)
             pointers = (None if t is None else t.data_ptr() for t in (x.a, x.b, x.c, x.bias, x.out))
             stream = torch.cuda.current_stream().cuda_stream
-            if error := function(Problem(*pointers, stream, *sizes)):
+            problem = Problem(*pointers, stream, *sizes)
+            if x.offs is not None:
+                problem.offs, problem.groups = x.offs.data_ptr(), len(x.offs)
+            if error := function(problem):
                 raise RuntimeError(f"{self.source.name}: {error.decode()}")
 
         return launch

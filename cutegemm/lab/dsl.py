@@ -13,8 +13,9 @@ from cutegemm.lab.note import LabError, Note, Spec
 from cutegemm.lab.operands import Launch
 from cutegemm.lab.store import cached
 
-TENSORS = ("a", "b", "c", "bias", "out")
+TENSORS = ("a", "b", "c", "bias", "out", "offs")
 TYPES = {
+    torch.int32: "Int32",
     torch.float32: "Float32",
     torch.float16: "Float16",
     torch.bfloat16: "BFloat16",
@@ -40,6 +41,7 @@ class Dsl(Kernel):
 
     It may take the tensors a, b, c, bias and out (c and bias are None where the case has none),
     `stream`, and as Constexpr `activation`, `sm_count` and any of the note's flags and settings.
+    A case with groups adds the tensor offs.
     Shapes are compile-time constants unless `dynamic` is set.
     """
 
@@ -121,6 +123,9 @@ class Dsl(Kernel):
             "sm_count": sm_count(),
             **{name: convert(value) for name, value in spec.settings.items()},
         }
+        if case.offs:
+            groups = cute.sym_int() if self._dynamic else len(case.offs)
+            offered |= {"b": tensor(b_type, groups, n, k), "offs": tensor(torch.int32, groups)}
         if unknown := [name for name in self._parameters if name not in offered]:
             raise LabError(
                 f"{self._entry.__name__}() takes {unknown[0]!r}: use only {', '.join(offered)}"

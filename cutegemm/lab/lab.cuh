@@ -25,6 +25,8 @@ struct Problem {
   cudaStream_t stream;
   int m, n, k;
   int sm_count;
+  int const* offs;  // (groups), or null: where each group of a's rows ends. b is (groups, n, k)
+  int groups;
 };
 
 inline void check(cudaError_t status) {

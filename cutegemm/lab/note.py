@@ -1,7 +1,8 @@
 """What a note declares once for both languages: its cases, its flags and its ladder steps."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Case:
     activation: str | None = None
     settings: Mapping[str, Setting] = field(default_factory=dict)  # compile-time constants
     tolerance: float = 1e-3  # the relative L2 error below which the case passes
+    offs: tuple[int, ...] = ()  # where each group of a's rows ends; b is then (G, N, K)
 
     def __post_init__(self) -> None:
         if not all(0 < extent < 2**31 for extent in self.shape):
@@ -51,6 +53,8 @@ class Case:
                 raise ValueError(f"{dtype} is none of {', '.join(map(str, TYPE_NAMES))}")
         if self.activation is not None and self.activation not in ACTIVATIONS:
             raise ValueError(f"activation {self.activation!r} is none of {', '.join(ACTIVATIONS)}")
+        if self.offs and (self.c or self.bias or self.activation):
+            raise ValueError("a case with groups has no c, bias or activation")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -62,8 +66,19 @@ class Case:
         return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self.dtype
 
     @property
+    def groups(self) -> list[range]:
+        """Each group's rows. An offset is clamped to between the largest before it and M."""
+        ends = accumulate((min(offset, self.m) for offset in self.offs), max, initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
+
+    @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return 2 * (self.groups[-1].stop if self.offs else self.m) * self.n * self.k
+
+    def resized(self, m: int, n: int, k: int) -> "Case":
+        """The same case at another shape. Groups keep their shares of the rows."""
+        offs = tuple(max(-(2**31), min(end * m // self.m, 2**31 - 1)) for end in self.offs)
+        return replace(self, m=m, n=n, k=k, offs=offs)
 
 
 @dataclass(frozen=True)
@@ -89,6 +104,7 @@ class Spec:
         """Everything but the shape: "bf16 × bf16 -> fp32, + C, stages=3"."""
         a, b, out = (TYPE_NAMES[dtype] for dtype in self.case.types)
         parts = [f"{a} × {b} -> {out}"]
+        parts += [f"G={len(self.case.offs)}"] if self.case.offs else []
         parts += ["+ C"] * self.case.c + ["+ bias"] * self.case.bias
         parts += [self.case.activation] if self.case.activation else []
         parts += [f"{name}={_spell(value)}" for name, value in self.settings.items()]

@@ -23,6 +23,7 @@ class Operands:
     c: torch.Tensor | None
     bias: torch.Tensor | None
     out: torch.Tensor
+    offs: torch.Tensor | None = None  # int32 (G,), in a case with groups; b is then (G, N, K)
 
     def cold_walk(self) -> list["Operands"]:
         """Enough copies that a walk through them finds none in the L2 cache."""
@@ -56,17 +57,24 @@ def make_operands(case: Case, device: str = "cuda") -> Operands:
         return (torch.randn(shape, generator=generator) * scale).to(dtype).to(device)
 
     a_type, b_type, out_type = case.types
+    b_shape = (len(case.offs), case.n, case.k) if case.offs else (case.n, case.k)
     return Operands(
         a=normal(a_type, case.m, case.k),
-        b=normal(b_type, case.n, case.k, scale=case.k**-0.5),  # outputs of size 1 at any K
+        b=normal(b_type, *b_shape, scale=case.k**-0.5),  # outputs of size 1 at any K
         c=normal(out_type, case.m, case.n) if case.c else None,
         bias=normal(out_type, case.n) if case.bias else None,
         out=torch.empty(case.m, case.n, dtype=out_type, device=device),
+        offs=torch.tensor(case.offs, dtype=torch.int32, device=device) if case.offs else None,
     )
 
 
 def reference(case: Case, x: Operands) -> torch.Tensor:
     """cuBLAS's float32 product, the epilogue in float32, and one rounding to the output's type."""
+    if case.offs:
+        result = torch.zeros_like(x.out)  # rows past the last group stay so
+        for rows, b in zip(case.groups, x.b, strict=True):
+            result[rows.start : rows.stop] = x.a[rows.start : rows.stop].float() @ b.float().T
+        return result
     result = x.a.float() @ x.b.float().T
     for term in (x.c, x.bias):
         if term is not None:

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cutegemm.lab.kernel import HOPPER_ARCH
 from cutegemm.lab.note import Note, Spec
@@ -57,7 +57,7 @@ def parse_options(note: Note, argv: Sequence[str] | None, prog: str | None = Non
     try:
         if args.shape:
             m, n, k = args.shape
-            cases = [replace(cases[-1], m=m, n=n, k=k)]
+            cases = [cases[-1].resized(m, n, k)]
             if max(m * n, m * k, n * k) >= 2**31:
                 raise ValueError("the notes index with 32 bits: keep matrices below 2^31 elements")
         return Options([note.spec(case, chosen) for case in cases], args.arch, not args.no_time)

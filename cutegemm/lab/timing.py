@@ -10,6 +10,8 @@ from cutegemm.bench.timer import Call, Timing, time_on_device
 from cutegemm.lab.note import ACTIVATIONS, Case
 from cutegemm.lab.operands import Launch, Operands
 
+GROUPED_PEER = "torch._grouped_mm"
+
 
 def time_beside_cublas(
     launches: Mapping[str, Launch], case: Case, x: Operands, rounds: int = 15
@@ -19,6 +21,9 @@ def time_beside_cublas(
     contenders: dict[str, list[Call]] = {
         name: [partial(launch, y) for y in walk] for name, launch in launches.items()
     }
+    if case.offs:
+        contenders[GROUPED_PEER] = grouped_peer(case, walk)
+        return time_on_device(contenders, rounds), GROUPED_PEER
     peer = "cuBLAS"
     if len(set(case.types)) > 1 or case.dtype.itemsize == 1:
         # torch offers few mixes of types, and FP8 at few shapes: the peer does the shape in bf16.
@@ -27,6 +32,13 @@ def time_beside_cublas(
         peer += " + torch's epilogue"
     contenders[peer] = [partial(_cublas, case, y) for y in walk]
     return time_on_device(contenders, rounds), peer
+
+
+def grouped_peer(case: Case, walk: list[Operands]) -> list[Call]:
+    """torch's grouped GEMM on each copy. It trusts its offsets, so it gets them clamped."""
+    ends = [rows.stop for rows in case.groups]
+    offs = torch.tensor(ends, dtype=torch.int32, device=walk[0].a.device)
+    return [partial(torch._grouped_mm, y.a, y.b.mT, offs) for y in walk]
 
 
 def _in_bf16(x: Operands) -> Operands:
