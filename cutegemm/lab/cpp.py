@@ -30,6 +30,7 @@ class Problem(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("m", "n", "k", "sm_count")),
         ("offs", ctypes.c_void_p),
         ("groups", ctypes.c_int),
+        *((name, ctypes.c_void_p) for name in ("scale_a", "scale_b")),
     )
 
 
@@ -48,6 +49,7 @@ class Cuda(Kernel):
             "has_c": case.c,
             "has_bias": case.bias,
             "activation": case.activation or "none",
+            "recipe": case.recipe or "none",
             **spec.settings,
         }
         spelled = {name.upper(): _spell(value) for name, value in macros.items()}
@@ -73,6 +75,8 @@ class Cuda(Kernel):
             problem = Problem(*pointers, stream, *sizes)
             if x.offs is not None:
                 problem.offs, problem.groups = x.offs.data_ptr(), len(x.offs)
+            if x.scale_a is not None and x.scale_b is not None:
+                problem.scale_a, problem.scale_b = x.scale_a.data_ptr(), x.scale_b.data_ptr()
             if error := function(problem):
                 raise RuntimeError(f"{self.source.name}: {error.decode()}")
 

@@ -13,7 +13,7 @@ from cutegemm.lab.note import LabError, Note, Spec
 from cutegemm.lab.operands import Launch
 from cutegemm.lab.store import cached
 
-TENSORS = ("a", "b", "c", "bias", "out", "offs")
+TENSORS = ("a", "b", "c", "bias", "out", "offs", "scale_a", "scale_b")
 TYPES = {
     torch.int32: "Int32",
     torch.float32: "Float32",
@@ -41,7 +41,8 @@ class Dsl(Kernel):
 
     It may take the tensors a, b, c, bias and out (c and bias are None where the case has none),
     `stream`, and as Constexpr `activation`, `sm_count` and any of the note's flags and settings.
-    A case with groups adds the tensor offs.
+    A case with groups adds the tensor offs. One with a recipe adds the flat tensors scale_a and
+    scale_b, and the Constexpr `recipe`.
     Shapes are compile-time constants unless `dynamic` is set.
     """
 
@@ -126,6 +127,11 @@ class Dsl(Kernel):
         if case.offs:
             groups = cute.sym_int() if self._dynamic else len(case.offs)
             offered |= {"b": tensor(b_type, groups, n, k), "offs": tensor(torch.int32, groups)}
+        if case.recipe:
+            offered |= {
+                name: tensor(torch.float32, cute.sym_int()) for name in ("scale_a", "scale_b")
+            }
+            offered["recipe"] = case.recipe
         if unknown := [name for name in self._parameters if name not in offered]:
             raise LabError(
                 f"{self._entry.__name__}() takes {unknown[0]!r}: use only {', '.join(offered)}"

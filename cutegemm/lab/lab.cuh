@@ -27,6 +27,8 @@ struct Problem {
   int sm_count;
   int const* offs;  // (groups), or null: where each group of a's rows ends. b is (groups, n, k)
   int groups;
+  float const* scale_a;  // null, or a's scales, column-major: 1, (m) or (m, ceil(k / 128))
+  float const* scale_b;  // b's, row-major: 1, (n) or (ceil(n / 128), ceil(k / 128))
 };
 
 inline void check(cudaError_t status) {

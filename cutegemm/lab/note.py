@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "silu": torch.nn.functional.silu,
 }
+RECIPES = ("tensor", "row", "block")
 
 
 class LabError(Exception):
@@ -44,6 +45,8 @@ class Case:
     settings: Mapping[str, Setting] = field(default_factory=dict)  # compile-time constants
     tolerance: float = 1e-3  # the relative L2 error below which the case passes
     offs: tuple[int, ...] = ()  # where each group of a's rows ends; b is then (G, N, K)
+    recipe: str | None = None  # one of RECIPES: a and b are then FP8 values with float32 scales
+    fast_accum: bool = False  # with a recipe: the peer may sum in the tensor cores alone
 
     def __post_init__(self) -> None:
         if not all(0 < extent < 2**31 for extent in self.shape):
@@ -55,6 +58,8 @@ class Case:
             raise ValueError(f"activation {self.activation!r} is none of {', '.join(ACTIVATIONS)}")
         if self.offs and (self.c or self.bias or self.activation):
             raise ValueError("a case with groups has no c, bias or activation")
+        if self.recipe is not None and self.recipe not in RECIPES:
+            raise ValueError(f"recipe {self.recipe!r} is none of {', '.join(RECIPES)}")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -105,6 +110,7 @@ class Spec:
         a, b, out = (TYPE_NAMES[dtype] for dtype in self.case.types)
         parts = [f"{a} × {b} -> {out}"]
         parts += [f"G={len(self.case.offs)}"] if self.case.offs else []
+        parts += [f"{self.case.recipe} scales"] if self.case.recipe else []
         parts += ["+ C"] * self.case.c + ["+ bias"] * self.case.bias
         parts += [self.case.activation] if self.case.activation else []
         parts += [f"{name}={_spell(value)}" for name, value in self.settings.items()]

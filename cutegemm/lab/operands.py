@@ -8,6 +8,7 @@ import torch
 
 from cutegemm.bench.timer import cold_copies
 from cutegemm.lab.note import ACTIVATIONS, Case
+from cutegemm.lab.scaling import Scaled, blocks, quantise, scaled_mm
 
 SEED = 9527
 GUARD_BYTES = 1 << 16  # on each side of the output, to catch a store past a ragged edge
@@ -24,6 +25,8 @@ class Operands:
     bias: torch.Tensor | None
     out: torch.Tensor
     offs: torch.Tensor | None = None  # int32 (G,), in a case with groups; b is then (G, N, K)
+    scale_a: torch.Tensor | None = None  # in a case with a recipe: flat, as lab.cuh describes
+    scale_b: torch.Tensor | None = None
 
     def cold_walk(self) -> list["Operands"]:
         """Enough copies that a walk through them finds none in the L2 cache."""
@@ -33,6 +36,15 @@ class Operands:
             replace(self, **{name: tensor.clone() for name, tensor in tensors.items()})
             for _ in range(copies)
         ]
+
+    def scaled(self, case: Case) -> tuple[Scaled, Scaled]:
+        """a and b, each with its scales as a matrix."""
+        assert self.scale_a is not None and self.scale_b is not None
+        columns = -(-case.k // blocks(case)[0][1])
+        return (
+            Scaled(self.a, self.scale_a.view(columns, -1).T),
+            Scaled(self.b, self.scale_b.view(-1, columns)),
+        )
 
 
 Launch = Callable[[Operands], object]
@@ -57,6 +69,8 @@ def make_operands(case: Case, device: str = "cuda") -> Operands:
         return (torch.randn(shape, generator=generator) * scale).to(dtype).to(device)
 
     a_type, b_type, out_type = case.types
+    if case.recipe:
+        return _quantised(case, make_operands(_in_float32(case), device))
     b_shape = (len(case.offs), case.n, case.k) if case.offs else (case.n, case.k)
     return Operands(
         a=normal(a_type, case.m, case.k),
@@ -68,6 +82,16 @@ def make_operands(case: Case, device: str = "cuda") -> Operands:
     )
 
 
+def _in_float32(case: Case) -> Case:
+    return replace(case, dtype=torch.float32, b_dtype=None, out_dtype=case.types[2], recipe=None)
+
+
+def _quantised(case: Case, x: Operands) -> Operands:
+    a, b = map(quantise, (x.a, x.b), case.types, blocks(case))
+    scale_a, scale_b = a.scales.T.flatten(), b.scales.flatten()
+    return replace(x, a=a.values, b=b.values, scale_a=scale_a, scale_b=scale_b)
+
+
 def reference(case: Case, x: Operands) -> torch.Tensor:
     """cuBLAS's float32 product, the epilogue in float32, and one rounding to the output's type."""
     if case.offs:
@@ -75,7 +99,10 @@ def reference(case: Case, x: Operands) -> torch.Tensor:
         for rows, b in zip(case.groups, x.b, strict=True):
             result[rows.start : rows.stop] = x.a[rows.start : rows.stop].float() @ b.float().T
         return result
-    result = x.a.float() @ x.b.float().T
+    if case.recipe:
+        result = scaled_mm(case, *x.scaled(case), torch.float32, fast_accum=False)()
+    else:
+        result = x.a.float() @ x.b.float().T
     for term in (x.c, x.bias):
         if term is not None:
             result += term.float()

@@ -9,6 +9,7 @@ import torch
 from cutegemm.bench.timer import Call, Timing, time_on_device
 from cutegemm.lab.note import ACTIVATIONS, Case
 from cutegemm.lab.operands import Launch, Operands
+from cutegemm.lab.scaling import scaled_mm
 
 GROUPED_PEER = "torch._grouped_mm"
 
@@ -24,6 +25,11 @@ def time_beside_cublas(
     if case.offs:
         contenders[GROUPED_PEER] = grouped_peer(case, walk)
         return time_on_device(contenders, rounds), GROUPED_PEER
+    if case.recipe:
+        peer = "cuBLAS in FP8" + " with fast accumulation" * case.fast_accum
+        peer += " + torch's epilogue" * bool(case.c or case.bias or case.activation)
+        contenders[peer] = [scaled_peer(case, y) for y in walk]
+        return time_on_device(contenders, rounds), peer
     peer = "cuBLAS"
     if len(set(case.types)) > 1 or case.dtype.itemsize == 1:
         # torch offers few mixes of types, and FP8 at few shapes: the peer does the shape in bf16.
@@ -39,6 +45,20 @@ def grouped_peer(case: Case, walk: list[Operands]) -> list[Call]:
     ends = [rows.stop for rows in case.groups]
     offs = torch.tensor(ends, dtype=torch.int32, device=walk[0].a.device)
     return [partial(torch._grouped_mm, y.a, y.b.mT, offs) for y in walk]
+
+
+def scaled_peer(case: Case, x: Operands) -> Call:
+    """`torch._scaled_mm` with the case's accumulation, and then the epilogue."""
+    product = scaled_mm(case, *x.scaled(case), x.out.dtype, case.fast_accum)
+
+    def call() -> torch.Tensor:
+        out = product()
+        for term in (x.c, x.bias):
+            if term is not None:
+                out += term
+        return out if case.activation is None else ACTIVATIONS[case.activation](out)
+
+    return call
 
 
 def _in_bf16(x: Operands) -> Operands:
