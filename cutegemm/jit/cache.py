@@ -21,8 +21,8 @@ from cutlass.runtime import load_module
 
 from cutegemm.files import cache_folder, write_atomically
 from cutegemm.jit import compiler
+from cutegemm.jit.compiler import Spec
 from cutegemm.kernels.activations import Activation
-from cutegemm.planning.spec import KernelSpec
 
 Kernel = Callable[..., None]
 
@@ -30,7 +30,13 @@ FORMAT_VERSION = 1
 LOCK_SECONDS = 120  # after which another process's compilation is no longer waited for
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = ("kernels/*.py", "planning/spec.py", "planning/schedule.py", "jit/compiler.py")
+_SOURCES = (
+    "kernels/*.py",
+    "planning/spec.py",
+    "planning/schedule.py",
+    "planning/quantize.py",
+    "jit/compiler.py",
+)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _loaded: dict[str, Kernel] = {}
@@ -44,7 +50,7 @@ def source_digest(package: Path) -> str:
 SOURCE_DIGEST = source_digest(_PACKAGE)  # of the code as imported, whatever is edited later
 
 
-def entry_path(spec: KernelSpec, activation: Activation | None) -> Path:
+def entry_path(spec: Spec, activation: Activation | None) -> Path:
     settings = sorted(
         item
         for item in os.environ.items()
@@ -57,7 +63,7 @@ def entry_path(spec: KernelSpec, activation: Activation | None) -> Path:
     return cache_folder() / f"kernels-v{FORMAT_VERSION}" / f"{key[:32]}.o"
 
 
-def load_kernel(spec: KernelSpec, activation: Activation | None) -> Kernel:
+def load_kernel(spec: Spec, activation: Activation | None = None) -> Kernel:
     """The kernel from memory, else from disk, else from the compiler."""
     entry = entry_path(spec, activation)
     if entry.name not in _loaded:
@@ -83,7 +89,7 @@ def _link(object_file: Path) -> Kernel:
     return load_module(str(object_file), enable_tvm_ffi=True)[compiler.ENTRY]
 
 
-def _build(spec: KernelSpec, activation: Activation | None, entry: Path) -> Kernel:
+def _build(spec: Spec, activation: Activation | None, entry: Path) -> Kernel:
     with contextlib.ExitStack() as stack:
         # The lock only spares processes the same work, so they may go on without it.
         with contextlib.suppress(OSError, NotImplementedError):

@@ -12,37 +12,46 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import func
 from cutlass.cute.runtime import make_fake_stream
 
-from cutegemm.jit.sass import MachineCode, read_machine_code
+from cutegemm.jit.sass import TENSOR_CORE, MachineCode, read_machine_code
 from cutegemm.kernels.activations import Activation
 from cutegemm.kernels.arguments import Geometry
 from cutegemm.kernels.gemm import Gemm
+from cutegemm.kernels.quantize import Quantize
+from cutegemm.planning.quantize import QuantizeSpec
 from cutegemm.planning.spec import KernelSpec
+
+Spec = KernelSpec | QuantizeSpec
 
 ARCH = "sm_90a"
 ENTRY = "gemm"
 LOCK = threading.RLock()
 
 
-def compile_kernel(spec: KernelSpec, activation: Activation | None, folder: Path) -> Path:
+def compile_kernel(spec: Spec, activation: Activation | None, folder: Path) -> Path:
     """Compile into `folder`, with or without a GPU. Returns the object file, beside its cubin."""
-    addresses = (Int64(0) for _ in range(6))
-    arguments = (*addresses, Float32(0), Float32(0), Geometry.placeholder(), make_fake_stream())
+    kernel: Gemm | Quantize
+    if isinstance(spec, QuantizeSpec):
+        kernel, arguments = Quantize(spec), Quantize.placeholders()
+    else:
+        addresses = (Int64(0) for _ in range(6))
+        kernel = Gemm(spec, activation)
+        arguments = (*addresses, Float32(0), Float32(0), Geometry.placeholder())
     options = (
         f"--enable-tvm-ffi --gpu-arch {ARCH} --keep-cubin --dump-dir {shlex.quote(str(folder))}"
     )
     with LOCK:
-        compiled = cute.compile(Gemm(spec, activation), *arguments, options=options)
+        compiled = cute.compile(kernel, *arguments, make_fake_stream(), options=options)
         compiled.export_to_c(str(folder / "kernel.o"), function_name=ENTRY)
     return folder / "kernel.o"
 
 
 @functools.cache
-def machine_code(spec: KernelSpec, activation: Activation | None = None) -> list[MachineCode]:
+def machine_code(spec: Spec, activation: Activation | None = None) -> list[MachineCode]:
     """The main kernel's machine code and then, with stream-K, the reduction's."""
     with tempfile.TemporaryDirectory() as folder:
         compile_kernel(spec, activation, Path(folder))
         kernels = read_machine_code(next(Path(folder).glob("*.cubin")))
-    return sorted(kernels, key=lambda kernel: not kernel.count("HGMMA"))
+    return sorted(kernels, key=lambda kernel: not kernel.count(*TENSOR_CORE))
 
 
 def trace(activation: Activation) -> str:

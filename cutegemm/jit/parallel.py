@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from cutegemm.jit.cache import entry_path, is_stored, load_kernel
+from cutegemm.jit.compiler import Spec
 from cutegemm.kernels.activations import ACTIVATIONS, Activation
-from cutegemm.planning.spec import KernelSpec
 
 MAX_PROCESSES = 16  # each imports torch and the DSL, and takes about 1 GB
 
@@ -23,7 +23,7 @@ for spec, activation in pickle.load(sys.stdin.buffer):
 """
 
 
-def load_kernels(specs: Iterable[KernelSpec], activation: Activation | None) -> None:
+def load_kernels(specs: Iterable[Spec], activation: Activation | None) -> None:
     """Workers fill the disk cache. What they could not, this process compiles and reports on."""
     specs = list(dict.fromkeys(specs))
     missing = [(spec, activation) for spec in specs if not is_stored(entry_path(spec, activation))]
@@ -36,6 +36,6 @@ def load_kernels(specs: Iterable[KernelSpec], activation: Activation | None) -> 
         load_kernel(spec, activation)
 
 
-def _run_worker(jobs: list[tuple[KernelSpec, Activation | None]]) -> None:
+def _run_worker(jobs: list[tuple[Spec, Activation | None]]) -> None:
     message = pickle.dumps(sys.path) + pickle.dumps(jobs)
     subprocess.run([sys.executable, "-c", _WORKER], input=message, capture_output=True)
