@@ -1,10 +1,30 @@
 """A fused Hopper GEMM for PyTorch, written in the CuTe DSL."""
 
 __version__ = "0.1.0"
-__all__ = ["gemm", "linear", "warm_up"]
+__all__ = [
+    "gated_linear",
+    "gemm",
+    "grouped_gemm",
+    "linear",
+    "quantize",
+    "restore_linears",
+    "scaled_gemm",
+    "swap_linears",
+    "warm_up",
+]
 
 try:
-    from cutegemm.calls import gemm, linear, warm_up
+    from cutegemm.calls import warm_up
+    from cutegemm.integration import ops as _ops  # noqa: F401, it registers torch.ops.cutegemm
+    from cutegemm.integration.functions import (
+        gated_linear,
+        gemm,
+        grouped_gemm,
+        linear,
+        quantize,
+        scaled_gemm,
+    )
+    from cutegemm.integration.layers import restore_linears, swap_linears
 except Exception as error:
     # `cutegemm doctor` has to start without the DSL, so only a use of the calls is an error.
     _cause = error

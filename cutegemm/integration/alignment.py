@@ -1,0 +1,49 @@
+"""How a tensor lies in memory, asked in ways that never make torch.compile guard on a size."""
+
+import torch
+
+from cutegemm.planning.cost import LINE
+from cutegemm.planning.problem import TMA_ALIGNMENT
+
+LONG_ROW = 8 * LINE  # bytes, from which a row is worth starting on an L2 line
+
+
+def example(size: int | torch.SymInt) -> int | None:
+    """A symbolic size's value in the call being traced. A size that depends on data has none."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def is_column_major(matrix: torch.Tensor) -> bool:
+    rows, columns = (example(stride) for stride in matrix.stride()[-2:])
+    return rows == 1 and columns not in (0, 1)
+
+
+def with_aligned_rows(matrix: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`matrix` as `dtype`, at strides that TMA can address: itself, or else one padded copy.
+
+    Under torch.compile the copy costs nothing. It is one more pointwise operation, so Inductor
+    folds it into the kernel that computes `matrix`, which then writes at the padded pitch.
+    """
+    dtype = dtype or matrix.dtype
+    if is_column_major(matrix):
+        return with_aligned_rows(matrix.mT, dtype).mT
+    if dtype == matrix.dtype and _has_aligned_rows(matrix):
+        return matrix
+    length = matrix.shape[-1]
+    long = (example(length) or 0) * dtype.itemsize >= LONG_ROW
+    multiple = (LINE if long else TMA_ALIGNMENT) // dtype.itemsize
+    strides = [(length + multiple - 1) // multiple * multiple, 1]
+    for size in reversed(matrix.shape[1:-1]):
+        strides.insert(0, strides[0] * size)
+    return matrix.new_empty_strided(matrix.shape, strides, dtype=dtype).copy_(matrix)
+
+
+def _has_aligned_rows(matrix: torch.Tensor) -> bool:
+    *outer, inner = (
+        None if example(size) in (0, 1) else example(stride)
+        for size, stride in zip(matrix.shape, matrix.stride(), strict=True)
+    )
+    starts = (example(matrix.storage_offset()), *outer)
+    return inner in (None, 1) and not any(
+        start * matrix.itemsize % TMA_ALIGNMENT for start in starts if start
+    )

@@ -1,0 +1,122 @@
+"""`torch.ops.cutegemm`: each op's schema, and what it does at each of the dispatcher's levels.
+
+From the top: autocast casts the arguments, autograd records the call or refuses it, and then the
+call runs or, on fake tensors, only describes its result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+from cutegemm.integration import autocast, autograd, fakes, runners
+
+Level = Callable[..., Any]
+
+GEMM = (
+    "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, str? activation=None, "
+    "float alpha=1., float beta=1., ScalarType? out_dtype=None"
+)
+GATED = 'Tensor x, Tensor w_gate, Tensor w_up, str? activation="silu"'
+SCALED = (
+    "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, Tensor? c=None, "
+    "str? activation=None, ScalarType? out_dtype=None, bool fast_accum=False"
+)
+GROUPED = (
+    "Tensor a, Tensor b, Tensor? offs, Tensor? scale_a=None, Tensor? scale_b=None, "
+    "ScalarType? out_dtype=None, bool fast_accum=False"
+)
+QUANTIZE = 'Tensor x, ScalarType dtype, str recipe="row"'
+
+# Inductor keeps the strides that were traced, and with them each operand's alignment and order.
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+# Ordinary tensors on a GPU, with nothing between autograd and the kernel.
+_PLAIN = (DispatchKeySet(DispatchKey.AutogradCUDA) | DispatchKeySet(DispatchKey.CUDA)).raw_repr()
+
+_library = torch.library.Library("cutegemm", "DEF")
+
+
+def _define(
+    name: str,
+    parameters: str,
+    results: int,
+    run: Level,
+    fake: Level,
+    record: Level,
+    cast: Level | None = None,
+) -> None:
+    """`torch.library.custom_op` would do the same, for several times the host time a call."""
+    _library.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})", tags=TAGS)
+    op = getattr(torch.ops.cutegemm, name).default
+    # The dispatcher drops trailing arguments that have their default values.
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+
+    def complete(level: Level) -> Level:
+        return lambda *arguments: level(*arguments, *defaults[len(arguments) :])
+
+    def on_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
+        arguments += defaults[len(arguments) :]
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return record(*arguments)
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(arguments)
+        if keys.raw_repr() == _PLAIN:  # as in every call that Inductor's code makes
+            return run(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    # On every device, so that a tensor on the CPU gets the call's own explanation.
+    _library.impl(name, complete(run), "CompositeExplicitAutograd")
+    _library.impl(name, on_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, complete(fake), lib=_library)
+    if cast is not None:
+        for key in (DispatchKey.AutocastCUDA, DispatchKey.AutocastCPU):
+            _library.impl(name, complete(_on_autocast(op, cast, key)), key.name)
+
+
+def _on_autocast(op: Level, cast: Level, key: DispatchKey) -> Level:
+    def on_autocast(*arguments: Any) -> Any:
+        arguments = cast(*arguments)
+        with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
+            return op(*arguments)
+
+    return on_autocast
+
+
+def _refuse_tangents(arguments: tuple) -> None:
+    for argument in arguments:
+        if torch.is_tensor(argument) and forward_ad.unpack_dual(argument).tangent is not None:
+            raise NotImplementedError("cutegemm has no forward-mode derivatives: use reverse mode")
+
+
+def _define_out(name: str, parameters: str, run: Level, fake: Level) -> None:
+    """The variant that writes to `out` and, as torch asks of such ops, returns nothing."""
+
+    def into(level: Level) -> Level:
+        def write(out: torch.Tensor, *arguments: Any) -> None:
+            level(*arguments, out)
+
+        return write
+
+    parameters = f"Tensor(a!) out, {parameters}"
+    _define(f"{name}_out", parameters, 0, into(run), into(fake), autograd.into_out)
+
+
+for _name, _parameters, _results, _cast in (
+    ("gemm", GEMM, 1, autocast.gemm),
+    ("gemm_keeping", GEMM, 2, autocast.gemm),
+    ("gated_linear", GATED, 1, autocast.gated_linear),
+    ("gated_linear_keeping", GATED, 3, autocast.gated_linear),
+    ("grouped_gemm", GROUPED, 1, autocast.grouped_gemm),
+    ("scaled_gemm", SCALED, 1, None),
+    ("quantize", QUANTIZE, 2, None),
+):
+    _run, _fake, _record = (getattr(level, _name) for level in (runners, fakes, autograd))
+    _define(_name, _parameters, _results, _run, _fake, _record, _cast)
+
+_define_out("gemm", GEMM, runners.gemm, fakes.gemm)
+_define_out("scaled_gemm", SCALED, runners.scaled_gemm, fakes.scaled_gemm)
+_define_out("grouped_gemm", GROUPED, runners.grouped_gemm, fakes.grouped_gemm)
