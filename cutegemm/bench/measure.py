@@ -1,16 +1,17 @@
 """Check and time the contenders on one case."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from cutegemm.bench.case import Case
-from cutegemm.bench.operands import Contender, Operands, Way, make_operands
-from cutegemm.bench.reference import Reference, WrongResult
+from cutegemm.bench.operands import Operands, make_operands
+from cutegemm.bench.peers import OURS, ours
+from cutegemm.bench.reference import QuantizeReference, Reference, WrongResult, check_integer_sums
 from cutegemm.bench.results import Outcome, Row
 from cutegemm.bench.timer import GRAPH_SECONDS, Timing, cold_copies, time_on_device, time_on_host
+from cutegemm.bench.ways import Contender, Way, bind
 
 DEVICE = "cuda"
 ROUNDS = 15
@@ -25,13 +26,13 @@ def measure(case: Case, contenders: Mapping[str, Contender], rounds: int = ROUND
     generator = torch.Generator(DEVICE).manual_seed(0)
     count = cold_copies(case.input_bytes) if rounds else 1
     copies = [make_operands(case, DEVICE, generator) for _ in range(count)]
-    reference = Reference(case, copies[0])
+    reference = (QuantizeReference if case.quantize else Reference)(case, copies[0])
 
     outcomes: dict[str, Outcome] = {}
     finalists: dict[tuple[str, Outcome], Way] = {}
     for name, contender in contenders.items():
         tried = {
-            _check(label, way, case, copies[0], reference): way
+            _check(name, label, way, case, copies[0], reference): way
             for label, way in contender(case).items()
         }
         correct = {outcome: way for outcome, way in tried.items() if outcome.failure is None}
@@ -51,22 +52,39 @@ def measure(case: Case, contenders: Mapping[str, Contender], rounds: int = ROUND
     return Row(case, outcomes)
 
 
-def _check(label: str, way: Way, case: Case, operands: Operands, reference: Reference) -> Outcome:
+def _check(
+    contender: str,
+    label: str,
+    way: Way,
+    case: Case,
+    operands: Operands,
+    reference: Reference | QuantizeReference,
+) -> Outcome:
     try:
         # The first call compiles and sets up. The allocator hands its output's block to the
         # second call, so spoil it: a way that skips a tile must not pass on another's result.
-        way(operands).fill_(torch.nan)
+        call = bind(way, operands)
+        _spoil(call())
         torch.cuda.reset_peak_memory_stats()
         before = _requested_bytes("current")
-        output = way(operands)
+        output = call()
         extra_bytes = max(_requested_bytes("peak") - before - case.output_bytes, 0)
-        return Outcome(label, error=reference.check(output), extra_bytes=extra_bytes)
+        outcome = Outcome(label, error=reference.check(output), extra_bytes=extra_bytes)
+        if contender == OURS and case.dtype == "int8" and not case.quantize:
+            check_integer_sums(operands, ours.unscaled_sums(operands))
+            return replace(outcome, exact=True)
+        return outcome
     except WrongResult as wrong:
         return Outcome(label, failure=f"wrong result: {wrong}")
     except Exception as error:  # each library has its own exceptions for what it cannot do
         torch.cuda.synchronize()  # raises again if the fault has killed the CUDA context
         reason = str(error).strip().partition("\n")[0]
         return Outcome(label, failure=f"{type(error).__name__}: {reason}")
+
+
+def _spoil(output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
+    for tensor in output if isinstance(output, tuple) else (output,):
+        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
 
 
 def _requested_bytes(which: str) -> int:
@@ -83,8 +101,7 @@ def _heat(ways: Mapping[Outcome, Way], copies: Sequence[Operands]) -> list[Outco
 
 def _time(ways: Sequence[Way], copies: Sequence[Operands], rounds: int) -> list[Timing]:
     calls = {
-        str(index): [functools.partial(way, operands) for operands in copies]
-        for index, way in enumerate(ways)
+        str(index): [bind(way, operands) for operands in copies] for index, way in enumerate(ways)
     }
     timings = time_on_device(calls, rounds)
     return [timings[key] for key in calls]
@@ -93,7 +110,7 @@ def _time(ways: Sequence[Way], copies: Sequence[Operands], rounds: int) -> list[
 def _host_seconds(way: Way, operands: Operands, device_seconds: float) -> float:
     # Every call also runs on the GPU, so a long kernel gets few of them.
     calls = min(max(round(GRAPH_SECONDS / device_seconds), 3), 50)
-    return time_on_host(functools.partial(way, operands), HOST_ROUNDS, calls).seconds
+    return time_on_host(bind(way, operands), HOST_ROUNDS, calls).seconds
 
 
 def release_dead_graphs() -> None:

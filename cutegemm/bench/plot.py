@@ -1,4 +1,4 @@
-"""Results as a picture: a panel a suite, with our speed as a multiple of each peer's."""
+"""Results as a picture: a panel for each summary, with our speed as a multiple of each peer's."""
 
 import io
 import math
@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cutegemm.bench.results import Results, Row
-from cutegemm.bench.summary import rivals, speedup, summarise
+from cutegemm.bench.summary import by_kind, rivals, speedup, summarise
 from cutegemm.bench.tables import title
 
 MAX_LABELLED_ROWS = 24  # a longer suite is drawn against its FLOPs
@@ -20,7 +20,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")  # Okabe and 
 def draw(results: Results) -> Figure:
     suites = {
         name: rows
-        for name, rows in results.suites.items()
+        for name, rows in by_kind(results.suites).items()
         if any(summarise(rows, peer) for peer in rivals(rows))
     }
     if not suites:
@@ -59,7 +59,7 @@ def _draw_suite(axes: Axes, rows: Sequence[Row], peers: Sequence[str]) -> None:
             _MARKERS[style],
             color=_COLOURS[style],
             markersize=5 if labelled else 3,
-            label=f"{title(peer)}: mean {summary.geometric_mean:.2f}x",
+            label=f"{title(peer, rows)}: mean {summary.geometric_mean:.2f}x",
         )
     if labelled:
         axes.set_yticks(range(len(rows)), [str(row.case) for row in rows])

@@ -1,18 +1,13 @@
 """What a run measured, and its JSON file. docs/benchmarks.md describes the format."""
 
-import dataclasses
-import json
-import math
-import types
-import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cutegemm.bench.case import Case
+from cutegemm.bench.documents import load_document, write_document
 
 FORMAT = "cutegemm-bench"
-VERSION = 1
+VERSION = 2  # version 1 had 16-bit products only, and lacks the fields for the others
 
 
 @dataclass(frozen=True)
@@ -26,6 +21,7 @@ class Outcome:
     seconds: float | None = None
     spread: float | None = None
     host_seconds: float | None = None
+    exact: bool | None = None  # True if its int8 sums were compared with the integer product
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Rates:
-    flops: float  # the tensor cores', a second
+    flops: float  # the tensor cores', a second, in 16 bits. In 8 they are twice as fast.
     bytes: float  # read and written by a device copy, a second
 
     def __post_init__(self) -> None:
@@ -50,7 +46,8 @@ class Rates:
 
     def floor(self, case: Case) -> float:
         """Seconds for the arithmetic alone or for moving each byte once, whichever is longer."""
-        return max(case.flops / self.flops, (case.input_bytes + case.output_bytes) / self.bytes)
+        arithmetic = case.flops / (self.flops * (2 if case.narrow else 1))
+        return max(arithmetic, (case.input_bytes + case.output_bytes) / self.bytes)
 
 
 @dataclass(frozen=True)
@@ -69,43 +66,9 @@ class Results:
 
 
 def to_json(results: Results) -> str:
-    document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}
-    return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    return write_document(results, FORMAT, VERSION)
 
 
 def load(path: Path) -> Results:
     """Read a stored run. Raises ValueError, naming the file and the fault, if it is not one."""
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f"{path} was not written by `cutegemm bench --json`")
-    if document.get("version") != VERSION:
-        raise ValueError(
-            f"{path} has format version {document.get('version')}, and this cutegemm reads "
-            f"version {VERSION}: use the cutegemm that wrote it"
-        )
-    try:
-        return _build(Results, document, "results")
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-
-
-def _build(kind: Any, value: Any, where: str) -> Any:
-    """Turn parsed JSON into the annotated type. Unknown keys are a later release's, and ignored."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # always `X | None`
-        return None if value is None else _build(arguments[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_build(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {key: _build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = typing.get_type_hints(kind).items()
-        return kind(**{name: _build(of, value.get(name), f"{where}.{name}") for name, of in fields})
-    if kind is float and type(value) in (int, float) and 0 <= value < math.inf:
-        return float(value)
-    if kind is not float and type(value) is kind:
-        return value
-    raise ValueError(f"{where} is {'missing' if value is None else repr(value)[:60]}")
+    return load_document(path, Results, FORMAT, VERSION, "cutegemm bench --json")

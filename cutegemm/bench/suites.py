@@ -4,8 +4,12 @@ import math
 import random
 
 from cutegemm.bench.case import Case
+from cutegemm.planning.quantize import RECIPES
 
 _LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # (N, K)
+_DEEPSEEK_V3 = ((4096, 7168, 16384), (4096, 4096, 7168), (64, 7168, 16384))
+_SWIGLU = ((4096, 14336, 4096), (8192, 1536, 576), (16, 14336, 4096))
+_EXPERTS = ((8, 8192, 14336, 4096), (128, 32768, 1536, 2048), (128, 512, 1536, 2048))  # G first
 MAX_RANDOM_MULTIPLY_ADDS = 2**38
 
 
@@ -41,10 +45,29 @@ SUITES: dict[str, tuple[Case, ...]] = {
         Case(8192, 3072, 768, bias=True, activation="gelu_tanh"),
         Case(8192, 4096, 1024, bias=True, activation="gelu_tanh"),
         Case(8192, 768, 3072, bias=True, residual=True),
+        *(Case(*shape, activation="silu", gated=True) for shape in _SWIGLU),
     ),
     "layouts": (
         *(Case(4096, 4096, 4096, layout=layout) for layout in ("rr", "cc", "cr")),
         Case(4096, 4096, 4096, dtype="fp16"),
+    ),
+    "fp8": tuple(
+        Case(*shape, "e4m3", scales=scales, fast_accum=fast_accum)
+        for scales, fast_accum in (("row", False), ("row", True), ("block", False))
+        for shape in _DEEPSEEK_V3
+    ),
+    "int8": tuple(Case(*shape, "int8", scales="row") for shape in _DEEPSEEK_V3),
+    "quantize": (
+        *(Case(8192, 1, 7168, "e4m3", quantize=recipe) for recipe in RECIPES),
+        Case(8192, 1, 7168, "int8", quantize="row"),
+    ),
+    "grouped": (
+        *(Case(m, n, k, groups=groups) for groups, m, n, k in _EXPERTS),
+        *(  # the weight gradients of the two layers that have rows enough to train on
+            Case(n, k, m, layout="cr", groups=groups, grouped_along="k")
+            for groups, m, n, k in _EXPERTS[:2]
+        ),
+        *(Case(m, n, k, "e4m3", scales="block", groups=groups) for groups, m, n, k in _EXPERTS),
     ),
     "random": random_cases(200, seed=9527),
 }

@@ -1,12 +1,12 @@
 """Ratios to the peers, for one row and for a suite."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cutegemm.bench.case import Case
 from cutegemm.bench.peers import COMPILE, CUBLAS, OURS
-from cutegemm.bench.results import Row
+from cutegemm.bench.results import Rates, Row
 
 BEST_TORCH = "best torch"  # the faster of cuBLAS's eager forms and torch.compile
 
@@ -19,6 +19,15 @@ class Summary:
     geometric_mean: float
     worst: float
     worst_case: Case
+
+
+def by_kind(suites: Mapping[str, Sequence[Row]]) -> dict[str, list[Row]]:
+    """The sets of rows that are summarised together: in a suite, each kind of case is apart."""
+    parts: dict[str, list[Row]] = {}
+    for name, rows in suites.items():
+        for row in rows:
+            parts.setdefault(f"{name}: {row.case.kind}" if row.case.kind else name, []).append(row)
+    return parts
 
 
 def rivals(rows: Sequence[Row]) -> list[str]:
@@ -38,11 +47,17 @@ def speedup(row: Row, rival: str) -> float | None:
 
 
 def error_ratio(row: Row) -> float | None:
-    """Our error as a multiple of cuBLAS's."""
+    """Our error as a multiple of eager torch's."""
     ours, theirs = (row.outcomes.get(name) for name in (OURS, CUBLAS))
     if ours is None or theirs is None or ours.error is None or not theirs.error:
         return None
     return ours.error / theirs.error
+
+
+def share_of_copy(row: Row, rates: Rates) -> float | None:
+    """Our bandwidth over a device copy's. Each byte counts once, however often it is read."""
+    seconds = row.seconds(OURS)
+    return seconds and (row.case.input_bytes + row.case.output_bytes) / seconds / rates.bytes
 
 
 def summarise(rows: Sequence[Row], rival: str) -> Summary | None:

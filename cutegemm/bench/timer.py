@@ -72,7 +72,7 @@ def time_on_device(contenders: Mapping[str, Sequence[Call]], rounds: int = 15) -
         shuffler.shuffle(order)
         for name in order:
             samples[name].append(graphs[name].replay())
-    return {name: _summarise(seconds) for name, seconds in samples.items()}
+    return {name: summarise_rounds(seconds) for name, seconds in samples.items()}
 
 
 def time_on_host(call: Call, rounds: int = 15, calls: int = 100) -> Timing:
@@ -86,10 +86,10 @@ def time_on_host(call: Call, rounds: int = 15, calls: int = 100) -> Timing:
             call()
         samples.append((time.perf_counter() - start) / calls)
     torch.cuda.synchronize()
-    return _summarise(samples)
+    return summarise_rounds(samples)
 
 
-def _summarise(samples: Sequence[float]) -> Timing:
+def summarise_rounds(samples: Sequence[float]) -> Timing:
     median = statistics.median(samples)
     low, _, high = statistics.quantiles(samples) if len(samples) > 1 else (median,) * 3
     return Timing(median, (high - low) / median)

@@ -33,6 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:2] == ["bench", "models"]:  # it shares no flag with the suites
+        models = importlib.import_module(f"{__name__}.models")
+        parser = argparse.ArgumentParser("cutegemm bench models", description=models.__doc__)
+        models.add_arguments(parser)
+        parser.set_defaults(command="bench models", run=models.run)
+        argv = argv[2:]
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)

@@ -1,11 +1,11 @@
 """Check and time cutegemm beside cuBLAS and other peers.
 
 With no Hopper GPU, show each shape's plan and its compiled kernel instead.
+`cutegemm bench models` times whole models, and has flags of its own.
 """
 
 import argparse
 import importlib.util
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from cutegemm.bench.results import Results, load, to_json
 from cutegemm.bench.suites import DEFAULT_SUITES, SUITES
 from cutegemm.cli import CommandError
 from cutegemm.cli.case_options import CASE_OPTIONS, add_case_options, make_case
+from cutegemm.cli.outputs import check_output, write_output
 from cutegemm.cli.terminal import progress, show
 
 Suites = Mapping[str, Sequence[Case]]
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         _measure(results, suites, chosen, arguments)
     finally:  # an interrupted run keeps what it has measured
         if arguments.json and any(results.suites.values()):
-            _write(arguments.json, to_json(results).encode(), arguments.force)
+            write_output(arguments.json, to_json(results).encode(), arguments.force)
     show(*tables.closing_report(results))
     _plot(results, arguments)
     rows = (row for rows in results.suites.values() for row in rows)
@@ -138,6 +139,8 @@ def _refuse(arguments: argparse.Namespace, options: Sequence[str], when: str) ->
 
 def _choose_suites(arguments: argparse.Namespace) -> Suites:
     for name in arguments.suites:
+        if name == "models":
+            raise CommandError("models runs alone: give `cutegemm bench models`, then its flags")
         if name not in SUITES:
             raise CommandError(f"there is no suite {name!r}: choose from {', '.join(SUITES)}")
     if not arguments.shape:
@@ -160,19 +163,12 @@ def _choose_peers(listed: str | None) -> list[str]:
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    """Find out before a long run, not after it, that its results cannot be kept."""
     outputs = [path for path in (arguments.json, arguments.plot) if path]
     named = [path.resolve() for path in (*outputs, arguments.show) if path]
     if len(set(named)) < len(named):
         raise CommandError("--json, --plot and --show need different files")
     for path in outputs:
-        if path.is_dir():
-            raise CommandError(f"{path} is a folder: name a file")
-        if os.path.lexists(path) and not arguments.force:
-            raise CommandError(f"{path} exists: choose another name, or pass --force")
-        nearest = next(part for part in (path, *path.absolute().parents) if part.exists())
-        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
-            raise CommandError(f"cannot write {path}: {nearest} is not writable as its folder")
+        check_output(path, arguments.force)
     if arguments.plot and arguments.plot.suffix.lower() not in _IMAGES:
         raise CommandError(f"--plot takes a name that ends in one of {', '.join(_IMAGES)}")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
@@ -187,14 +183,4 @@ def _plot(results: Results, arguments: argparse.Namespace) -> None:
             image = render(results, arguments.plot.suffix.lower()[1:])
         except ValueError as error:
             raise CommandError(str(error), status=1) from error
-        _write(arguments.plot, image, arguments.force)
-
-
-def _write(path: Path, content: bytes, overwrite: bool) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb" if overwrite else "xb") as file:
-            file.write(content)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}", status=1) from error
-    show(f"Wrote {path}")
+        write_output(arguments.plot, image, arguments.force)

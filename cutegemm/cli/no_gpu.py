@@ -23,7 +23,7 @@ def explain_instead(suites: Mapping[str, Sequence[Case]], reason: str) -> None:
         with progress(len(cases)) as begin:
             for case in cases:
                 begin(f"compiling {case}")
-                a, b, bias, c = make_operands(case, "meta")
+                a, b, bias, c, *_ = make_operands(case, "meta")
                 found = preview(a, b, bias=bias, c=c, activation=case.activation)
                 kernel = found.machine_code(), found.shared_bytes
                 number = kernels.setdefault(kernel, len(kernels) + 1)

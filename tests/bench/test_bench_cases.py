@@ -38,7 +38,7 @@ def test_a_label_names_only_what_differs_from_the_default():
 @pytest.mark.parametrize("shape", [(16, 24, 40), (3, 24, 40), (16, 3, 40), (16, 24, 3)])
 def test_a_case_describes_its_operands(shape, layout):
     case = Case(*shape, layout=layout, bias=True, residual=True)
-    a, b, _, c = operands = make_operands(case, "meta")
+    a, b, _, c = operands = make_operands(case, "meta")[:4]
     assert (a @ b).shape == c.shape == shape[:2]
     assert layout == "".join("r" if x.stride(1) == 1 else "c" for x in (a, b))
     assert case.input_bytes == sum(x.nbytes for x in operands)
@@ -48,7 +48,7 @@ def test_a_case_describes_its_operands(shape, layout):
 
 def test_the_product_has_unit_variance():
     case = Case(64, 64, 1024, dtype="fp16")
-    a, b, bias, c = make_operands(case, "cpu", torch.Generator().manual_seed(0))
+    a, b, bias, c, *_ = make_operands(case, "cpu", torch.Generator().manual_seed(0))
     assert (a.dtype, bias, c) == (torch.float16, None, None)
     assert float((a.float() @ b.float()).std()) == pytest.approx(1, abs=0.05)
 

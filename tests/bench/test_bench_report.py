@@ -73,8 +73,34 @@ def test_an_untimed_table_shows_errors():
 
 def test_the_summary_says_how_many_shapes_it_covers():
     lines = printed(tables.closing_report(Results({}, RATES, {"mine": ROWS, "empty": []})))
-    assert "mine cuBLAS 2 of 3 2.000x 0.500x 2×8×8" in lines
+    assert "mine cuBLAS 2 of 3 2.000x 0.500x 2×8×8 2.00" in lines
     assert "cuBLAS 1000000.0 8.00e+00 0 -" in lines
+
+
+def test_eight_bits_double_the_floors_arithmetic_rate():
+    assert RATES.floor(Case(9000, 9000, 9000, "int8", scales="row")) == 9000**3 / 1e6
+
+
+def test_each_kind_of_case_is_summarised_apart():
+    def of(case, theirs):
+        return Row(case, row(1, cutegemm=1, cublas=theirs).outcomes)
+
+    rows = [
+        of(Case(8, 8, 8), 2),
+        of(Case(8, 8, 8, "e4m3", scales="block"), 3),
+        of(Case(8, 8, 8, activation="silu", gated=True), 4),
+        of(Case(9, 8, 8, activation="silu", gated=True), 16),
+    ]
+    lines = printed(tables.closing_report(Results({}, RATES, {"mine": rows})))
+    assert "mine cuBLAS 1 of 1 2.000x 2.000x 8×8×8 0.50" in lines
+    assert "mine: block scales torch 1 of 1 3.000x 3.000x 8×8×8 e4m3 block 0.33" in lines
+    assert "mine: gated cuBLAS 2 of 2 8.000x 4.000x 8×8×8 gated silu 0.25" in lines
+
+
+def test_quantize_is_set_against_a_copy():
+    quantising = Row(Case(10, 1, 32, "int8", quantize="row"), row(1, cutegemm=2).outcomes)
+    lines = printed(tables.suite_report("", [quantising], RATES))
+    assert "10×32 to int8 by row 1000000.0 2000000.0 0.0% 50.0% -" in lines
 
 
 def test_the_plot_draws_the_ratios():

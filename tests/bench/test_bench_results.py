@@ -24,11 +24,21 @@ def first_row(document):
     return next(iter(document["suites"].values()))[0]
 
 
-def test_the_sample_loads_and_is_written_back_unchanged():
+def holds(new, old):
+    """Whether all of `old` is in `new`, which may have more keys."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(holds(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
+def test_a_file_of_version_1_loads_whole():
     results = load(SAMPLE)
     assert "H100" in results.environment["gpu"]
     assert Case(35, 8457, 4096) in [row.case for row in results.suites["odd"]]
-    assert json.loads(to_json(results)) == json.loads(SAMPLE.read_bytes())
+    assert holds(json.loads(to_json(results)), json.loads(SAMPLE.read_bytes()) | {"version": 2})
+    assert all(row.case.plain for rows in results.suites.values() for row in rows)
 
 
 def test_the_sample_is_shown_and_drawn(tmp_path, capsys):
@@ -47,7 +57,7 @@ def test_keys_from_a_later_release_are_ignored(tmp_path):
     ("edit", "words"),
     [
         (lambda d: d.update(format="other"), "was not written by"),
-        (lambda d: d.update(version=2), "format version 2"),
+        (lambda d: d.update(version=3), "format version 3"),
         (lambda d: d.pop("suites"), "suites is missing"),
         (lambda d: d["rates"].update(bytes=0), "must be positive"),
         (lambda d: first_row(d)["case"].update(m="8"), r"\[0\]\.case\.m is '8'"),

@@ -49,6 +49,9 @@ def measured(monkeypatch):
         ("--peers cublas,blas", "no peer 'blas'"),
         ("--shape 8 0 8", "at least 1"),
         ("square --dtype fp16", "--dtype cannot be used without --shape"),
+        ("--shape 8 8 8 --fast-accum", "for FP8"),
+        ("--shape 8 8 8 --groups 0", "at least 1"),
+        ("square models", "models runs alone"),
         ("--rounds 0", "at least 1"),
         ("--check-only --plot a.svg", "--plot cannot be used with --check-only"),
         ("--plot a.bmp", "ends in one of"),
@@ -82,13 +85,39 @@ def test_own_shapes_follow_the_suites_and_take_the_options(measured):
     assert measured == [(case, ["cutegemm", "cublas"], 4) for case in (*SUITES["deep"], *own)]
 
 
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [
+        ("--dtype int8", {"dtype": "int8", "scales": "row"}),
+        (
+            "--dtype e4m3 --scales block --groups 4",
+            {"dtype": "e4m3", "scales": "block", "groups": 4},
+        ),
+        ("--dtype e5m2 --fast-accum", {"dtype": "e5m2", "scales": "row", "fast_accum": True}),
+        ("--gated", {"gated": True, "activation": "silu"}),
+        ("--groups 2 --grouped-along k", {"groups": 2, "grouped_along": "k", "layout": "cr"}),
+    ],
+)
+def test_a_form_brings_its_usual_options(options, fields, measured):
+    assert bench(f"--shape 16 32 48 {options}") == 0
+    assert measured[0][0] == Case(16, 32, 48, **fields)
+
+
+def test_models_has_a_parser_of_its_own(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        bench("models --help")
+    usage = capsys.readouterr().out
+    assert "cutegemm bench models" in usage
+    assert "--shape" not in usage
+
+
 def test_the_default_is_every_suite_but_random(measured):
     assert bench("") == 0
     assert len(measured) == sum(map(len, SUITES.values())) - 200
 
 
 def test_a_stored_run_shows_as_it_did_live(measured, capsys, tmp_path):
-    assert bench("square odd --json new/run.json") == 0
+    assert bench("square odd fp8 quantize grouped --json new/run.json") == 0
     live = capsys.readouterr().out.replace("Wrote new/run.json\n", "")
     measured.clear()
     assert bench("--show new/run.json --plot run.png") == 0

@@ -5,7 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cutegemm.bench.operands import Contender
+    from cutegemm.bench.ways import Contender
 
 OURS = "cutegemm"
 CUBLAS = "cublas"

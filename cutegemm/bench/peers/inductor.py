@@ -1,5 +1,6 @@
 """torch.compile: around cuBLAS as it comes, and with Triton's GEMM templates in cuBLAS's place."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 
 from cutegemm.bench.case import Case
-from cutegemm.bench.operands import Way
-from cutegemm.bench.peers.cublas import eager
+from cutegemm.bench.peers.cublas import written_out
+from cutegemm.bench.ways import Repacking, Way
 
 _TRITON_ONLY = {
     "max_autotune": True,
@@ -20,21 +21,31 @@ _TRITON_ONLY = {
 
 
 def fusing_ways(case: Case) -> dict[str, Way]:
-    if not (case.residual or case.activation):
-        return {}  # nothing to fuse: it would make eager torch's one cuBLAS call
-    return {"torch.compile": _compile(case, {})}
+    if not (case.residual or case.activation or case.quantize or case.dtype == "int8"):
+        return {}  # nothing to fuse: it would make eager torch's one call
+    return _compile(case, "torch.compile", {})
 
 
 def triton_ways(case: Case) -> dict[str, Way]:
+    if case.quantize:
+        return {}  # no product, so no template
     # The tuner logs a traceback for each template that does not fit in shared memory.
     logging.getLogger("torch._inductor.select_algorithm").disabled = True
-    return {"max-autotune": _compile(case, _TRITON_ONLY)}
+    return _compile(case, "max-autotune", _TRITON_ONLY)
 
 
-def _compile(case: Case, options: dict[str, Any]) -> Way:
+def _compile(case: Case, label: str, options: dict[str, Any]) -> dict[str, Way]:
+    def compiled(way: Way) -> Way:
+        if isinstance(way, Repacking):
+            return dataclasses.replace(way, run=compiled(way.run))
+        return torch.compile(way, fullgraph=True, dynamic=False, options=options)
+
     _forget_other_cases(case)
-    compiled = torch.compile(eager, fullgraph=True, dynamic=False, options=options)
-    return lambda operands: compiled(operands, case.activation)
+    forms = written_out(case)
+    return {
+        f"{label}: {name}" if len(forms) > 1 else label: compiled(way)
+        for name, way in forms.items()
+    }
 
 
 @functools.lru_cache(maxsize=1)
