@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from cutegemm.bench.quantized import dequantize, quantize_with_torch
 from cutegemm.calls.quantize import DTYPES, empty_quantized, lower_quantize, quantize
@@ -59,9 +59,9 @@ def test_the_results_layouts(recipe, shape, strides):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_symbolic_sizes_gain_no_guard(recipe):
-    environment, sizes = ShapeEnv(), StatelessSymbolicContext([DimDynamic.DYNAMIC] * 3)
+    environment, real = ShapeEnv(), torch.empty(3, 200, 300, dtype=torch.bfloat16)
     with FakeTensorMode(shape_env=environment) as mode:
-        x = mode.from_tensor(torch.empty(3, 200, 300, dtype=torch.bfloat16), symbolic_context=sizes)
+        x = mode.from_tensor(real, static_shapes=False)
         values, _ = empty_quantized(x, E4M3, recipe)
     assert isinstance(values.stride(0), torch.SymInt)
     assert not environment.guards
