@@ -35,7 +35,9 @@ def with_aligned_rows(matrix: torch.Tensor, dtype: torch.dtype | None = None) ->
     strides = [(length + multiple - 1) // multiple * multiple, 1]
     for size in reversed(matrix.shape[1:-1]):
         strides.insert(0, strides[0] * size)
-    return matrix.new_empty_strided(matrix.shape, strides, dtype=dtype).copy_(matrix)
+    copy = matrix.new_empty_strided(matrix.shape, strides, dtype=dtype).copy_(matrix)
+    # Inductor picks its own strides for any buffer but one that `as_strided` reads.
+    return copy.as_strided(matrix.shape, strides)
 
 
 def _has_aligned_rows(matrix: torch.Tensor) -> bool:

@@ -29,9 +29,9 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, *rest: Any
     return lowered(a), lowered(b), bias, c, *rest
 
 
-def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> tuple:
+def gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> tuple:
     return lowered(x), lowered(w_gate), lowered(w_up), activation
 
 
-def grouped_gemm(a: Tensor, b: Tensor, *rest: Any) -> tuple:
+def grouped(a: Tensor, b: Tensor, *rest: Any) -> tuple:
     return lowered(a), lowered(b), *rest

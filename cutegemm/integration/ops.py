@@ -29,9 +29,12 @@ GROUPED = (
     "ScalarType? out_dtype=None, bool fast_accum=False"
 )
 QUANTIZE = 'Tensor x, ScalarType dtype, str recipe="row"'
+TWO, THREE = "(Tensor, Tensor)", "(Tensor, Tensor, Tensor)"
 
-# Inductor keeps the strides that were traced, and with them each operand's alignment and order.
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+# 16-bit products take either order at full speed, so Inductor may lay their operands out as it
+# does for `mm`. Held to exact strides, it would compute a gradient once more for its transpose.
+ANY_LAYOUT = torch.Tag.flexible_layout
+AS_TRACED = torch.Tag.needs_exact_strides
 
 # Ordinary tensors on a GPU, with nothing between autograd and the kernel.
 _PLAIN = (DispatchKeySet(DispatchKey.AutogradCUDA) | DispatchKeySet(DispatchKey.CUDA)).raw_repr()
@@ -40,16 +43,10 @@ _library = torch.library.Library("cutegemm", "DEF")
 
 
 def _define(
-    name: str,
-    parameters: str,
-    results: int,
-    run: Level,
-    fake: Level,
-    record: Level,
-    cast: Level | None = None,
+    schema: str, layout: torch.Tag, run: Level, fake: Level, record: Level, cast: Level | None
 ) -> None:
-    """`torch.library.custom_op` would do the same, for several times the host time a call."""
-    _library.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})", tags=TAGS)
+    """`torch.library.custom_op` would do the same, for more host time a call."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, layout))
     op = getattr(torch.ops.cutegemm, name).default
     # The dispatcher drops trailing arguments that have their default values.
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
@@ -59,10 +56,10 @@ def _define(
 
     def on_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
         arguments += defaults[len(arguments) :]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return record(*arguments)
         if forward_ad._current_level >= 0:
             _refuse_tangents(arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return record(*arguments)
         if keys.raw_repr() == _PLAIN:  # as in every call that Inductor's code makes
             return run(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
@@ -92,31 +89,32 @@ def _refuse_tangents(arguments: tuple) -> None:
             raise NotImplementedError("cutegemm has no forward-mode derivatives: use reverse mode")
 
 
-def _define_out(name: str, parameters: str, run: Level, fake: Level) -> None:
-    """The variant that writes to `out` and, as torch asks of such ops, returns nothing."""
+def _writing(level: Level) -> Level:
+    """For an op that writes to its first argument and so, as torch asks, returns nothing."""
 
-    def into(level: Level) -> Level:
-        def write(out: torch.Tensor, *arguments: Any) -> None:
-            level(*arguments, out)
+    def write(out: torch.Tensor, *arguments: Any) -> None:
+        level(*arguments, out)
 
-        return write
-
-    parameters = f"Tensor(a!) out, {parameters}"
-    _define(f"{name}_out", parameters, 0, into(run), into(fake), autograd.into_out)
+    return write
 
 
-for _name, _parameters, _results, _cast in (
-    ("gemm", GEMM, 1, autocast.gemm),
-    ("gemm_keeping", GEMM, 2, autocast.gemm),
-    ("gated_linear", GATED, 1, autocast.gated_linear),
-    ("gated_linear_keeping", GATED, 3, autocast.gated_linear),
-    ("grouped_gemm", GROUPED, 1, autocast.grouped_gemm),
-    ("scaled_gemm", SCALED, 1, None),
-    ("quantize", QUANTIZE, 2, None),
-):
-    _run, _fake, _record = (getattr(level, _name) for level in (runners, fakes, autograd))
-    _define(_name, _parameters, _results, _run, _fake, _record, _cast)
+def _register() -> None:
+    for name, signature, layout, cast in (
+        ("gemm", f"({GEMM}) -> Tensor", ANY_LAYOUT, autocast.gemm),
+        ("gemm_keeping", f"({GEMM}) -> {TWO}", ANY_LAYOUT, autocast.gemm),
+        ("gated_linear", f"({GATED}) -> Tensor", ANY_LAYOUT, autocast.gated),
+        ("gated_linear_keeping", f"({GATED}) -> {THREE}", ANY_LAYOUT, autocast.gated),
+        ("grouped_gemm", f"({GROUPED}) -> Tensor", ANY_LAYOUT, autocast.grouped),
+        ("scaled_gemm", f"({SCALED}) -> Tensor", AS_TRACED, None),
+        ("quantize", f"({QUANTIZE}) -> {TWO}", AS_TRACED, None),
+    ):
+        run, fake, record = (getattr(level, name) for level in (runners, fakes, autograd))
+        _define(name + signature, layout, run, fake, record, cast)
 
-_define_out("gemm", GEMM, runners.gemm, fakes.gemm)
-_define_out("scaled_gemm", SCALED, runners.scaled_gemm, fakes.scaled_gemm)
-_define_out("grouped_gemm", GROUPED, runners.grouped_gemm, fakes.grouped_gemm)
+    for name, parameters in (("gemm", GEMM), ("scaled_gemm", SCALED), ("grouped_gemm", GROUPED)):
+        run, fake = (_writing(getattr(level, name)) for level in (runners, fakes))
+        schema = f"{name}_out(Tensor(a!) out, {parameters}) -> ()"
+        _define(schema, AS_TRACED, run, fake, autograd.into_out, None)
+
+
+_register()
