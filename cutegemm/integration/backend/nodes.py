@@ -1,0 +1,102 @@
+"""Questions about the nodes of an ATen graph.
+
+None of them adds a guard: what is not known for every value of a dynamic size counts as false.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+CAST = torch.ops.prims.convert_element_type.default
+PERMUTE = aten.permute.default
+RESHAPES = (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.reshape.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.alias.default,
+    aten.clone.default,  # which is also what remains of a dropout that is off
+)
+ONLY_BACKWARD = "cutegemm_only_backward"  # a key of `Node.meta`
+
+Shape = Sequence[int | torch.SymInt]
+
+
+def value(node: Node) -> Any:
+    """The fake tensor that stands for the node's result."""
+    return node.meta.get("val")
+
+
+def source(node: Node) -> Node:
+    """The tensor that a view or a cast is of."""
+    return node.all_input_nodes[0]
+
+
+def same_shape(x: Shape, y: Shape) -> bool:
+    return len(x) == len(y) and all(
+        statically_known_true(i == j) for i, j in zip(x, y, strict=True)
+    )
+
+
+def is_contiguous(node: Node) -> bool:
+    tensor, step = value(node), 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+            return False
+        step = step * size
+    return True
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether the node holds its input's elements, in the same order in memory."""
+    may_be = node.target in (*RESHAPES, PERMUTE)  # einsum permutes dimensions of size 1
+    return may_be and is_contiguous(node) and is_contiguous(source(node))
+
+
+def is_transpose(node: Node) -> bool:
+    return node.target is PERMUTE and node.args[1] in ([1, 0], (1, 0))
+
+
+def identity(node: Node) -> Hashable:
+    """Equal for nodes that are the same views and casts of one tensor."""
+    if node.target in (*RESHAPES, CAST, PERMUTE, aten.select.int):
+        return node.target, identity(source(node)), str(node.args[1:]), str(node.kwargs)
+    return node
+
+
+def mark_backward(graph: Graph) -> None:
+    """Mark the nodes that only the gradients need, some of which autograd traced as forward."""
+    ends = [node for node in graph.nodes if node.op == "call_function" and node.is_impure()]
+    ends += graph.output_node().all_input_nodes
+    forward = {node for node in ends if "backward" not in node.meta.get("partitioner_tag", "")}
+    for node in reversed(graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+        node.meta[ONLY_BACKWARD] = node.op == "call_function" and node not in forward
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get(ONLY_BACKWARD, False)
+
+
+def readers(node: Node) -> list[Node]:
+    """The users of a node, less those by which the backward pass reads a forward value."""
+    return [user for user in node.users if is_backward(node) or not is_backward(user)]
+
+
+def sole_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def after_reshapes(node: Node) -> Node:
+    """The last form of a tensor that goes through reshapes and is used for nothing else."""
+    while len(node.users) == 1 and (reader := sole_reader(node)) and is_reshape(reader):
+        node = reader
+    return node

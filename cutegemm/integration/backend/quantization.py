@@ -1,0 +1,154 @@
+"""Takes the calls of a fused inference graph to eight bits, with one scale a row.
+
+A quantised weight becomes two new inputs of the graph, which `weights` fills. An activation is
+quantised in the graph, once for all the calls that read it.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from cutegemm.integration.backend.editor import Editor, erase_unused
+from cutegemm.integration.backend.entries import arguments_of, describe_call
+from cutegemm.integration.backend.fusion import ENTRY
+from cutegemm.integration.backend.nodes import (
+    CAST,
+    PERMUTE,
+    RESHAPES,
+    aten,
+    identity,
+    source,
+    value,
+)
+from cutegemm.integration.backend.report import Fused, GraphReport
+from cutegemm.integration.backend.weights import Recipe, Step
+
+ops = torch.ops.cutegemm
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+SMALLEST_SCALE = 2.0**-126  # as in `quantize`: a row of zeros has a scale with a finite inverse
+K_MULTIPLE = 16  # TMA's alignment, in elements of one byte
+WEIGHT_VIEWS = (*RESHAPES, PERMUTE, CAST, aten.slice.Tensor, aten.select.int)
+BY_KERNEL = False
+FAST_ACCUM = False
+
+
+class Quantizer:
+    def __init__(self, graph: Graph, constant_inputs: Collection[int], dtype: torch.dtype) -> None:
+        """`constant_inputs` are the positions of the model's parameters and buffers."""
+        self._graph, self._dtype = graph, dtype
+        inputs = graph.find_nodes(op="placeholder")
+        self._positions = {
+            inputs[i]: i
+            for i in constant_inputs
+            if not any(user.is_impure() and user.op != "output" for user in inputs[i].users)
+        }
+        self._activations: dict[Hashable, tuple[Node, Node]] = {}
+        self.weights: dict[tuple[int, Recipe], tuple[Node, Node]] = {}  # in the order of the inputs
+
+    def run(self, report: GraphReport) -> None:
+        outcomes: dict[int, list[Fused]] = {}
+        for call in [node for node in self._graph.nodes if ENTRY in node.meta]:
+            entry = call.meta[ENTRY]
+            if reason := self._refusal(call):
+                note = "; ".join(filter(None, (entry.note, f"not quantised: {reason}")))
+                outcomes[id(entry)] = [dataclasses.replace(entry, note=note)]
+            else:
+                outcomes[id(entry)] = [
+                    describe_call(new, entry.note) for new in self._convert(call)
+                ]
+        report.fused = [new for old in report.fused for new in outcomes.get(id(old), [old])]
+
+    def _refusal(self, call: Node) -> str | None:
+        arguments = arguments_of(call)
+        if not all(self._origin(weight) for weight in _weights(call)):
+            return "its second operand is not a parameter or a buffer that the graph only reads"
+        if any(not isinstance(size, int) for size in value(_weights(call)[0]).shape):
+            return "its weight has a dynamic shape"
+        if value(_weights(call)[0]).shape[call.target is ops.gated_linear.default] % K_MULTIPLE:
+            return f"K is not a multiple of {K_MULTIPLE}"
+        if (arguments.get("alpha", 1), arguments.get("beta", 1)) != (1, 1):
+            return "scaled_gemm has no alpha or beta"
+        return None
+
+    def _convert(self, call: Node) -> list[Node]:
+        editor, arguments = Editor(call, place=call), arguments_of(call)
+        gated = call.target is ops.gated_linear.default
+        a, scale_a = self._activation(source(call), editor)
+        products: list[Node] = []
+        for weight in _weights(call):
+            b, scale_b = map(editor.transposed, self._weight(weight, not gated, editor))
+            activation = None if products else arguments["activation"]
+            epilogue = (arguments.get("bias"), arguments.get("c"), activation, value(call).dtype)
+            products.append(
+                editor.call(ops.scaled_gemm.default, a, b, scale_a, scale_b, *epilogue, FAST_ACCUM)
+            )
+        # The gate's multiplication is left to Inductor, which joins it to the next quantisation.
+        result = editor.call(aten.mul.Tensor, *products) if gated else products[0]
+        call.replace_all_uses_with(result)
+        erase_unused(call)
+        return products
+
+    def _activation(self, x: Node, editor: Editor) -> tuple[Node, Node]:
+        key = identity(x)
+        if key not in self._activations:
+            self._activations[key] = _quantize_rows(x, self._dtype, editor)
+        return self._activations[key]
+
+    def _origin(self, weight: Node) -> tuple[int, tuple[Step, ...]] | None:
+        """The input that a weight is a view or a cast of, and the way from there."""
+        steps: list[Step] = []
+        while weight.target in WEIGHT_VIEWS and len(weight.all_input_nodes) == 1:
+            target: Any = weight.target
+            steps.insert(0, Step.of(target, weight.args[1:]))
+            weight = source(weight)
+        return (self._positions[weight], tuple(steps)) if weight in self._positions else None
+
+    def _weight(self, weight: Node, transposed: bool, editor: Editor) -> tuple[Node, Node]:
+        """The inputs that hold a weight's values, as (N, K), and its scales, as (N, 1)."""
+        origin = self._origin(weight)
+        assert origin is not None
+        key = origin[0], Recipe(origin[1], transposed, self._dtype)
+        if key not in self.weights:
+            fake = value(weight)
+            n, k = fake.shape[::-1] if transposed else fake.shape
+            name = self._graph.find_nodes(op="placeholder")[origin[0]].name
+            with editor.fake_mode:
+                values = fake.new_empty(n, k, dtype=self._dtype)
+                scales = fake.new_empty(n, 1, dtype=torch.float32)
+            self.weights[key] = (
+                self._add_input(f"{name}_values", values),
+                self._add_input(f"{name}_scales", scales),
+            )
+        return self.weights[key]
+
+    def _add_input(self, name: str, fake: torch.Tensor) -> Node:
+        with self._graph.inserting_after(self._graph.find_nodes(op="placeholder")[-1]):
+            node = self._graph.placeholder(name)
+        node.target, node.meta["val"] = node.name, fake  # the name has been made unique
+        return node
+
+
+def _weights(call: Node) -> list[Node]:
+    arguments = arguments_of(call)
+    return [arguments[name] for name in ("b", "w_gate", "w_up") if name in arguments]
+
+
+def _quantize_rows(x: Node, dtype: torch.dtype, editor: Editor) -> tuple[Node, Node]:
+    """In torch's operations, so that Inductor does it in the kernel that computes `x`."""
+    call, largest = editor.call, LARGEST[dtype]
+    if BY_KERNEL:
+        both = call(ops.quantize.default, x, dtype, "row")
+        return call(operator.getitem, both, 0), call(operator.getitem, both, 1)
+    wide = editor.cast(x, torch.float32)
+    peak = call(aten.amax.default, call(aten.abs.default, wide), [1], True)
+    scale = call(aten.clamp_min.default, call(aten.div.Tensor, peak, largest), SMALLEST_SCALE)
+    values = call(aten.mul.Tensor, wide, call(aten.reciprocal.default, scale))
+    if not dtype.is_floating_point:
+        values = call(aten.round.default, values)
+    # Inductor may take the peak before `x` is rounded to its type, and the values after.
+    values = call(aten.clamp_max.default, call(aten.clamp_min.default, values, -largest), largest)
+    return editor.cast(values, dtype), scale
