@@ -1,0 +1,1 @@
+"""Whole models, beside eager PyTorch and Inductor. docs/models.md gives the method."""

@@ -1,0 +1,54 @@
+"""Whose kernels a step runs, and how much of its time each one takes."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cutegemm.bench.models.results import Kernel
+
+KINDS = "our GEMMs", "cuBLAS", "Triton GEMMs", "attention", "the rest"
+OUR_GEMM, CUBLAS, TRITON_GEMM, ATTENTION, OTHER = KINDS
+NAME_LENGTH = 72
+
+# The first match counts. Inductor names a kernel after every operator in and around it.
+_PATTERNS = (
+    (TRITON_GEMM, "^triton_tem_"),
+    (OTHER, "^triton_"),
+    (OUR_GEMM, "^kernel_cutlass_.*(gemm_kernel|reduce_partials)"),
+    (OTHER, "^kernel_cutlass_"),
+    (ATTENTION, "flash|fmha|sdpa|cudnn"),
+    (CUBLAS, "nvjet|cublas|xmma|gemm|gemv|cutlass::Kernel|splitKreduce"),
+)
+
+
+class Launch(NamedTuple):
+    name: str
+    start: float  # in seconds
+    end: float
+
+
+def kind_of(name: str) -> str:
+    return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name)), OTHER)
+
+
+def own_times(launches: Sequence[Launch]) -> Iterator[tuple[str, float]]:
+    """Each launch's seconds, in order. One that starts early is charged only from the end of the
+    one before, for which it waits."""
+    busy_until = 0.0
+    for name, start, end in sorted(launches, key=lambda launch: launch.end):
+        yield name, end - max(start, busy_until)
+        busy_until = end
+
+
+def tally(launches: Sequence[Launch], steps: int) -> list[Kernel]:
+    """The kernels of one step, slowest first, from the launches of several."""
+    times = collections.defaultdict(list)
+    for name, seconds in own_times(launches):
+        short = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)[:NAME_LENGTH]
+        times[short, kind_of(name)].append(seconds)
+    kernels = [
+        Kernel(name, kind, round(len(each) / steps), round(sum(each) / steps, 9))
+        for (name, kind), each in times.items()
+    ]
+    return sorted(kernels, key=lambda kernel: -kernel.seconds)
