@@ -65,7 +65,7 @@ def test_with_no_gpu_a_script_compiles_and_explains(folder, language, run_once):
     note = import_kernel(script).note
     shapes = re.findall(r"^-+ M=(\d+), N=(\d+), K=(\d+) -+$", done.stdout, re.MULTILINE)
     assert [tuple(map(int, shape)) for shape in shapes] == [case.shape for case in note.cases]
-    instruction = "HGMMA" if note.hopper else "HMMA"
+    instruction = "[HQ]GMMA" if note.hopper else "HMMA"
     for line in ("Compiled for sm_90a: ", rf"Tensor cores: \d+ {instruction}", "From the layouts"):
         assert len(re.findall(line, done.stdout)) == len(note.cases), line
     assert "serialised the wgmma" not in done.stdout
