@@ -2,6 +2,7 @@
 
 __version__ = "0.1.0"
 __all__ = [
+    "compile_report",
     "gated_linear",
     "gemm",
     "grouped_gemm",
@@ -16,6 +17,8 @@ __all__ = [
 try:
     from cutegemm.calls import warm_up
     from cutegemm.integration import ops as _ops  # noqa: F401, it registers torch.ops.cutegemm
+    from cutegemm.integration.backend import compile_report
+    from cutegemm.integration.backend import register as _register_backend
     from cutegemm.integration.functions import (
         gated_linear,
         gemm,
@@ -25,6 +28,8 @@ try:
         scaled_gemm,
     )
     from cutegemm.integration.layers import restore_linears, swap_linears
+
+    _register_backend()
 except Exception as error:
     # `cutegemm doctor` has to start without the DSL, so only a use of the calls is an error.
     _cause = error

@@ -32,7 +32,9 @@ def with_aligned_rows(matrix: torch.Tensor, dtype: torch.dtype | None = None) ->
     length = matrix.shape[-1]
     long = (example(length) or 0) * dtype.itemsize >= LONG_ROW
     multiple = (LINE if long else TMA_ALIGNMENT) // dtype.itemsize
-    strides = [(length + multiple - 1) // multiple * multiple, 1]
+    # A symbolic row is always padded, or torch would guard on whether the copy is contiguous.
+    padding = -length % multiple if isinstance(length, int) else multiple - length % multiple
+    strides = [length + padding, 1]
     for size in reversed(matrix.shape[1:-1]):
         strides.insert(0, strides[0] * size)
     copy = matrix.new_empty_strided(matrix.shape, strides, dtype=dtype).copy_(matrix)

@@ -1,5 +1,6 @@
 """What each op returns, found without running it. Sizes may be symbolic, and none is guarded on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,6 +85,13 @@ def grouped_gemm(
 
 def quantize(x: Tensor, dtype: torch.dtype, recipe: str) -> tuple[Tensor, Tensor]:
     return empty_quantized(x, dtype, recipe)
+
+
+def into_out(fake: Callable[..., Tensor]) -> Callable[..., None]:
+    def check(out: Tensor, *arguments: Any) -> None:
+        fake(*arguments, out)
+
+    return check
 
 
 def _check(request: Request) -> None:

@@ -57,9 +57,9 @@ def gemm(
             out=out,
             out_dtype=out_dtype,
         )
-    if type(alpha) is not float or type(beta) is not float:
+    if not isinstance(alpha, (int, float)) or not isinstance(beta, (int, float)):
         alpha, beta = as_scale("alpha", alpha), as_scale("beta", beta)
-    arguments = (a, b, bias, c, name_of(activation), alpha, beta, out_dtype)
+    arguments = (a, b, bias, c, name_of(activation), float(alpha), float(beta), out_dtype)
     if out is None:
         return torch.ops.cutegemm.gemm.default(*arguments)
     torch.ops.cutegemm.gemm_out.default(out, *arguments)

@@ -89,15 +89,6 @@ def _refuse_tangents(arguments: tuple) -> None:
             raise NotImplementedError("cutegemm has no forward-mode derivatives: use reverse mode")
 
 
-def _writing(level: Level) -> Level:
-    """For an op that writes to its first argument and so, as torch asks, returns nothing."""
-
-    def write(out: torch.Tensor, *arguments: Any) -> None:
-        level(*arguments, out)
-
-    return write
-
-
 def _register() -> None:
     for name, signature, layout, cast in (
         ("gemm", f"({GEMM}) -> Tensor", ANY_LAYOUT, autocast.gemm),
@@ -112,7 +103,7 @@ def _register() -> None:
         _define(name + signature, layout, run, fake, record, cast)
 
     for name, parameters in (("gemm", GEMM), ("scaled_gemm", SCALED), ("grouped_gemm", GROUPED)):
-        run, fake = (_writing(getattr(level, name)) for level in (runners, fakes))
+        run, fake = (level.into_out(getattr(level, name)) for level in (runners, fakes))
         schema = f"{name}_out(Tensor(a!) out, {parameters}) -> ()"
         _define(schema, AS_TRACED, run, fake, autograd.into_out, None)
 

@@ -1,5 +1,8 @@
 """Each op's arguments, handed to the call that does the work."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -107,3 +110,20 @@ def grouped_gemm(
 
 def quantize(x: Tensor, dtype: torch.dtype, recipe: str) -> tuple[Tensor, Tensor]:
     return calls.quantize(x, dtype, recipe)
+
+
+def into_out(run: Callable[..., Tensor]) -> Callable[..., None]:
+    """The op that writes to its first argument and so, as torch asks, returns nothing."""
+
+    def write(out: Tensor, *arguments: Any) -> None:
+        try:
+            run(*arguments, out)
+            return
+        except ValueError:
+            # Given `out=a.clone()`, Inductor drops the copy, and the call refuses the overlap.
+            # Nothing has been written, and any other refusal will come again.
+            storage = out.untyped_storage()
+        shared = (isinstance(x, Tensor) and x.untyped_storage() is storage for x in arguments)
+        run(*(x.clone() if s else x for x, s in zip(arguments, shared, strict=True)), out)
+
+    return write

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from cutegemm import calls
+from cutegemm.bench.quantized import quantize_with_torch
 from cutegemm.calls import request as requests
 from cutegemm.calls.overlap import check_apart
 from cutegemm.calls.quantize import empty_quantized
@@ -72,15 +73,8 @@ def grouped_gemm(a, b, offs, **keywords):
 def quantize(x, dtype=torch.float8_e4m3fn, recipe="row"):
     values, scales = empty_quantized(x, dtype, recipe)
     assert not (x.requires_grad and torch.is_grad_enabled())
-    limit = 127 if dtype == torch.int8 else torch.finfo(dtype).max
-    peaks = x.float().abs()
-    for dimension, (size, count) in enumerate(zip(x.shape, scales.shape, strict=True)):
-        if count != size:
-            parts = peaks.split(size if count == 1 else BLOCK, dimension)
-            peaks = torch.cat([part.amax(dimension, keepdim=True) for part in parts], dimension)
-    scales.copy_((peaks / limit).clamp(min=2.0**-126))
-    scaled = (x.float() / _spread(scales, x.shape)).clamp(-limit, limit)
-    return values.copy_(scaled.round() if dtype == torch.int8 else scaled), scales
+    exact = quantize_with_torch(x, dtype, recipe)
+    return values.copy_(exact[0]), scales.copy_(exact[1])
 
 
 def dequantized(values, scales):

@@ -1,0 +1,118 @@
+"""The custom ops as torch's own tools see them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cutegemm import gemm, linear, quantize
+from cutegemm.integration import functions
+from tests.integration.cases import normal, offsets
+
+
+def samples(device):
+    """Each op's arguments. They are made only when asked for, since some take a kernel."""
+
+    def leaf(*shape):
+        return normal(*shape, device=device, grad=True)
+
+    def plain(*shape):
+        return normal(*shape, device=device)
+
+    def scaled():  # in int8, because opcheck's own comparisons have no kernels for FP8
+        (a, scale_a), (b, scale_b) = (quantize(plain(256, 192), torch.int8) for _ in range(2))
+        return a, b.T, scale_a, scale_b.T
+
+    def ends():
+        return offsets(0, 130, 130, 131, 250, device=device)
+
+    return {
+        "gemm": lambda: (leaf(2, 128, 192), leaf(256, 192).T, leaf(256), None, "gelu"),
+        "gemm_keeping": lambda: (leaf(2, 128, 192), leaf(256, 192).T, leaf(256), None, "gelu"),
+        "gemm_out": lambda: (plain(256, 192), plain(256, 256), plain(256, 192)),
+        "gated_linear": lambda: (leaf(2, 128, 192), leaf(256, 192), leaf(256, 192)),
+        "gated_linear_keeping": lambda: (leaf(2, 128, 192), leaf(256, 192), leaf(256, 192)),
+        "grouped_gemm": lambda: (leaf(256, 192), leaf(5, 192, 128), ends()),
+        "grouped_gemm_out": lambda: (plain(256, 128), plain(256, 192), plain(5, 192, 128), ends()),
+        "scaled_gemm": scaled,
+        "scaled_gemm_out": lambda: (plain(256, 256), *scaled()),
+        "quantize": lambda: (plain(2, 100, 200), torch.int8, "1x128"),
+    }
+
+
+def test_every_op_has_a_sample():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if "cutegemm::" in name}
+    assert registered == {f"cutegemm::{name}" for name in samples("cpu")}
+
+
+@pytest.mark.parametrize("name", samples("cpu"))
+def test_opcheck(name, device):
+    arguments = [
+        x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+        for x in samples(device)[name]()
+    ]
+    outcome = torch.library.opcheck(getattr(torch.ops.cutegemm, name).default, arguments)
+    assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("b", [(4,), (4, 5), (1, 4, 5), (2, 4, 0), (3, 1, 4, 5)])
+@pytest.mark.parametrize("a", [(4,), (0, 4), (1, 3, 4), (3, 2, 3, 4)])
+def test_the_fake_has_matmuls_shape(a, b):
+    a, b = normal(*a, device="meta"), normal(*b, device="meta")
+    result = torch.ops.cutegemm.gemm(a, b, out_dtype=torch.float32)
+    assert (result.shape, result.dtype) == ((a @ b).shape, torch.float32)
+
+
+def test_fake_tensors_are_checked_and_need_no_gpu():
+    with FakeTensorMode():
+        assert linear(normal(2, 3, 8), normal(5, 8)).shape == (2, 3, 5)
+        with pytest.raises(ValueError, match="disagree on K"):
+            linear(normal(2, 3, 8), normal(5, 7))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*is deprecated")
+@pytest.mark.parametrize(
+    "trace", [lambda f, *xs: make_fx(f)(*xs), lambda f, *xs: torch.jit.trace(f, xs)]
+)
+def test_a_tracer_of_real_tensors_records_the_op(trace, log):
+    traced = trace(lambda a, b: gemm(a, b), normal(8, 8), normal(8, 8))
+    assert "cutegemm" in str(traced.graph)
+    a, b = normal(8, 8), normal(8, 8)
+    assert torch.equal(traced(a, b), gemm(a, b))
+
+
+def test_a_subclass_sees_the_op(log):
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(gemm(normal(8, 8).as_subclass(Tagged), normal(8, 8))) is Tagged
+
+
+def test_a_call_that_needs_no_gradient_skips_the_dispatcher(log, monkeypatch):
+    x, weight = normal(8, 8), torch.nn.Parameter(normal(8, 8))
+    monkeypatch.setattr(functions, "torch", None)  # and with it torch.ops
+    linear(x, x)
+    with torch.no_grad():
+        linear(x, weight)
+    with torch.inference_mode():
+        linear(x, weight)
+    assert len(log) == 3
+
+
+def test_importing_and_calling_loads_no_compiler():
+    program = """
+import sys, torch, cutegemm
+from tests.integration.twins import twins
+with twins():
+    layer = torch.nn.Linear(8, 8, dtype=torch.bfloat16)
+    cutegemm.swap_linears(layer)
+    layer(layer.weight).sum().backward()
+print(*sys.modules)
+"""
+    root = __file__.rpartition("/tests/")[0]
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root).split()
+    assert "cutegemm.integration.ops" in loaded
+    assert not {"torch._dynamo", "torch._inductor", "transformers"} & set(loaded)
