@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import cached_backends
 from torch._functorch import config as autograd_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -42,6 +43,8 @@ class Backend:
         with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
             compiled = compile_fx(module, inputs, steps.compile, config_patches=patches)
         report.graphs.append(graph_report)
+        # Dynamo forgets a backend at each reset, though a model compiled before may still be used.
+        cached_backends[id(self)] = self
         return module.forward if parsed.dry_run else compiled
 
     def reset(self) -> None:
@@ -64,7 +67,9 @@ class _Steps(CustomGraphPass):
         for users_pass in own if isinstance(own, Sequence) else [own]:
             users_pass(graph)
         self._record("captured", graph)
-        fuse(graph, self._report, any_device=self._options.dry_run)
+        # A weight that is padded in every call could not be quantised once.
+        unquantized = self._options.quantize is None
+        fuse(graph, self._report, any_device=self._options.dry_run, may_pad_weights=unquantized)
         self._record("fused", graph)
 
     def uuid(self) -> bytes:

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch._inductor.utils import fresh_cache
+
+from cutegemm.integration.backend import compiler, products
+from tests.integration.twins import twins
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """The pass takes CPU tensors and twins stand in for the kernels. Gives the log of calls."""
+    monkeypatch.setattr(products, "unusable", lambda device: None)
+    with twins() as log:
+        yield log
+
+
+@pytest.fixture
+def log(on_cpu, monkeypatch):
+    """As `on_cpu`, and the final graphs are interpreted: compiling their C++ takes seconds each."""
+    monkeypatch.setattr(compiler, "compile_fx_inner", compiler._skip)
+    return on_cpu
+
+
+@pytest.fixture
+def empty_caches():
+    with fresh_cache():
+        yield

@@ -1,0 +1,67 @@
+"""Models from transformers, with twins for the kernels."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from cutegemm import compile_report
+from tests.integration.backend.harness import SMALL_MODELS, check, compiled, error, fused
+
+TEXT = (
+    "The Eiffel Tower stands in Paris, beside the river Seine. It was built for the world's fair "
+    "of 1889, and for forty years it was the tallest building in the world."
+)
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    with torch.no_grad():
+        exact = model(tokens).logits
+        return model.bfloat16(), tokens, exact, model(tokens).logits
+
+
+def loss(logits, tokens):
+    return torch.nn.functional.cross_entropy(logits[0, :-1].float(), tokens[0, 1:]).item()
+
+
+@torch.no_grad()
+def test_distilgpt2_has_the_same_logits(distilgpt2, on_cpu):
+    model, tokens, exact, eager = distilgpt2
+    logits = compiled(model)(tokens, use_cache=False).logits
+    assert error(logits, exact) <= 1.5 * error(eager, exact)
+    assert error(logits.float().softmax(-1), exact.softmax(-1)) <= 1.5 * error(
+        eager.float().softmax(-1), exact.softmax(-1)
+    )
+    block = ["gemm bias", "gemm bias residual", "gemm bias gelu_tanh", "gemm bias residual"]
+    assert fused() == [*block * 6, "gemm"]
+    assert len(on_cpu) == 25 and not compile_report().left
+    assert compile_report().fused[2].layer == "transformer.h.0.mlp.c_fc"
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_distilgpt2_in_eight_bits(name, distilgpt2, log):
+    model, tokens, exact, _ = distilgpt2
+    logits = compiled(model, options={"quantize": name})(tokens, use_cache=False).logits
+    assert Counter(entry[0] for entry in log) == {"quantize": 25, "scaled_gemm": 25}
+    print(name, loss(logits, tokens), loss(exact, tokens), loss(_, tokens), error(logits, exact))
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_no_layer_is_left_and_no_length_recompiles(name, training, log):
+    make, forward = SMALL_MODELS[name]
+    model = make().bfloat16().train(training)
+    run = compiled(model, dynamic=True)
+    for shape in ((3, 21), (5, 40)):
+        check(model, torch.randint(100, shape), training=training, run=run)
+    report = compile_report()
+    assert len(report.graphs) == 1 and not report.left
+    assert [each.replace("_keeping", "") for each in fused()] == forward
+    weights = len(forward) + (name == "llama")
+    assert len(fused(backward=True)) == 2 * weights * training

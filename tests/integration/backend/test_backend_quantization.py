@@ -1,0 +1,185 @@
+"""`options={"quantize": ...}`."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from cutegemm.integration.backend import compile_report
+from tests.integration.backend.harness import (
+    QUANTIZED_ERROR,
+    Decoder,
+    K,
+    M,
+    N,
+    check,
+    compiled,
+    error,
+    fused,
+    notes,
+    randn,
+    weight,
+)
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def count(log, name):
+    return sum(entry[0] == name for entry in log)
+
+
+def in_fp8(model):
+    return compiled(model, options={"quantize": "fp8"})
+
+
+def is_close(result, model, x):
+    return error(result, model(x)) < QUANTIZED_ERROR["fp8"]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("int8", torch.int8)])
+def test_weights_once_and_activations_once_a_call(name, dtype, log):
+    model, x = Decoder().bfloat16(), randn(2, M, K)
+    run = compiled(model, options={"quantize": name})
+    run(x)
+    assert count(log, "quantize") == 5
+    log.clear()
+    assert error(run(x), model(x)) < QUANTIZED_ERROR[name]
+    assert [entry[0] for entry in log] == ["scaled_gemm"] * 5
+    assert {args[i].dtype for _, args, _ in log for i in (0, 1)} == {dtype}
+    assert len({args[0].data_ptr() for _, args, _ in log}) == 3  # for q and v, gate and up, down
+    endings = [" bias", "", " silu", "", " residual"]
+    assert fused() == [f"scaled_gemm{ending}" for ending in endings]
+    assert all(entry.plan for entry in compile_report().fused)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_activations_are_quantised_as_quantize_does_it(name, log):
+    x = randn(M, K) * torch.logspace(-20, 20, M).bfloat16()[:, None]
+    x[3] = 0
+    result = compiled(nn.Linear(K, N).bfloat16(), options={"quantize": name})(x)
+    values, _, scales, _ = log[-1][1]
+    expected, expected_scales = torch.ops.cutegemm.quantize(x, values.dtype, "row")
+    torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-6)
+    assert (values.float() != expected.float()).float().mean() < 0.01  # ties, by 1 / scale
+    assert result.isfinite().all()
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both = nn.Linear(K, 2 * N, bias=False)
+
+    def forward(self, x):
+        up, gate = self.both(x).chunk(2, -1)
+        return F.gelu(gate) * up
+
+
+@pytest.mark.parametrize("make", [lambda: Conv1D(N, K), Halves])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["float16", "autocast"])
+def test_weights_that_are_viewed_or_cast(make, dtype, log):
+    model, x = make().to(dtype), randn(M, K, dtype=dtype)
+    with torch.autocast("cpu", torch.float16):
+        result = in_fp8(model)(x)
+        assert is_close(result, model, x)
+    assert result.dtype == torch.float16
+    assert count(log, "scaled_gemm") and not count(log, "gemm")
+
+
+def step_of_a_fused_optimiser(layer):
+    layer.weight.grad = torch.randn_like(layer.weight)
+    torch.optim.Adam([layer.weight], lr=0.5, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.mul_(-2),
+        lambda layer: layer.load_state_dict({"weight": weight()}),
+        lambda layer: setattr(layer.weight, "data", weight()),
+        lambda layer: setattr(layer, "weight", nn.Parameter(weight())),
+        lambda layer: torch.autograd.graph.increment_version(
+            [layer.weight, layer.weight.data.neg_()]
+        ),
+        step_of_a_fused_optimiser,
+    ],
+)
+def test_a_weight_that_changes(change, log):
+    layer, x = nn.Linear(K, N, bias=False).bfloat16(), randn(M, K)
+    run = in_fp8(layer)
+    with torch.inference_mode():
+        before = run(x)
+    change(layer)
+    assert not is_close(before, layer, x)
+    with torch.inference_mode():
+        assert is_close(run(x), layer, x)
+    assert count(log, "quantize") == 2
+
+
+def test_layers_that_share_a_graph_and_graphs_that_share_a_weight(log):
+    layers = [Halves().bfloat16() for _ in range(3)]
+    runs = [in_fp8(layer) for layer in layers]
+    for x in (randn(M, K), randn(5, K), randn(77, K)):
+        assert all(is_close(run(x), layer, x) for run, layer in zip(runs, layers, strict=True))
+    assert len(compile_report().graphs) == 2  # for the first shape, then for any number of rows
+    assert count(log, "quantize") == 2 * len(layers)
+
+
+def test_a_model_made_in_inference_mode(log):
+    with torch.inference_mode():
+        model, x = Halves().bfloat16(), randn(M, K)
+        assert is_close(in_fp8(model)(x), model, x)
+    assert count(log, "scaled_gemm") == 2
+
+
+def test_a_copy_is_freed_with_its_weight(log):
+    model, x = Halves().bfloat16(), randn(M, K)
+    in_fp8(model)(x)
+    other = copy.deepcopy(model)
+    in_fp8(other)(x)
+    values = weakref.ref(log[-1][1][1].untyped_storage())
+    log.clear()
+    assert values() is not None
+    del other
+    gc.collect()
+    assert values() is None
+
+
+class Decaying(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.weight.mul_(0.5)
+        return y
+
+
+class Normalised(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, F.normalize(self.weight))
+
+
+@pytest.mark.parametrize(
+    ("layer", "depth", "why"),
+    [
+        (nn.Linear, 24, "K is not a multiple of 16"),
+        (Decaying, K, "not a parameter or a buffer that the graph only reads"),
+        (Normalised, K, "not a parameter"),
+    ],
+)
+def test_what_stays_in_16_bits(layer, depth, why, log):
+    in_fp8(layer(depth, N).bfloat16())(randn(M, depth))
+    assert [entry[0] for entry in log] == ["gemm"]
+    assert why in notes()
+
+
+def test_a_call_that_records_gradients_is_not_quantised(log):
+    with pytest.warns(UserWarning, match="is for inference"):
+        check(Decoder().bfloat16(), randn(M, K), training=True, options={"quantize": "fp8"})
+    assert not count(log, "scaled_gemm")
