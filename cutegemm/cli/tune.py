@@ -1,6 +1,6 @@
 """Measure the model's best candidates, and store the winners for this GPU.
 
-Later processes use them for the same N, K, types, layouts and epilogue.
+Later processes use them for the same N, K, types, layouts, epilogue and form.
 """
 
 import argparse
@@ -53,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
                 show(f"{case}, from M = {first_m}: {seconds[best] * 1e6:.1f} µs with {plan}")
     except table.TableError as error:
         raise CommandError(f"{error}: move it away, or set CUTEGEMM_TUNING_DIR") from None
+    except ValueError as error:  # a shape that the library refuses
+        raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{error}: set CUTEGEMM_TUNING_DIR to a writable folder") from None
     show(f"Stored in {table.table_path(device)}")
