@@ -14,6 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, GraphModule
 
 from cutegemm.integration.backend import report
+from cutegemm.integration.backend.constants import fix_gelu_constants
 from cutegemm.integration.backend.entries import listing
 from cutegemm.integration.backend.fusion import fuse
 from cutegemm.integration.backend.nodes import value
@@ -36,6 +37,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         parsed, graph_report = parse_options(mode, options), report.GraphReport()
+        fix_gelu_constants(module.graph)
         steps = _Steps(parsed, graph_report)
         patches = {**parsed.inductor, "joint_custom_pre_pass": steps}
         # A hit in AOTAutograd's cache would skip both steps, and so the report. Inductor's own

@@ -55,7 +55,7 @@ def pad_result(call: Node) -> Node:
 
 
 def pad_shared_operands(calls: Sequence[Node]) -> None:
-    """Have Inductor write a matrix at an aligned pitch, or each call that reads it would copy it."""
+    """Have Inductor write a matrix at an aligned pitch, which each reader would otherwise copy."""
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
     for call in calls:
         operand = source(call)
