@@ -29,6 +29,7 @@ TINY = {
         **_LAYERS,
         intermediate_size=256,
         num_key_value_heads=2,
+        initializer_range=0.1,  # so that, as at full size, the layers outweigh their input
     ),
     "bert": _shrunk(
         "bert", (Case("long", 3, 24), Case("short", 3, 5)), **_LAYERS, intermediate_size=256

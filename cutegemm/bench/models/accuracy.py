@@ -42,5 +42,5 @@ def imitate_fp8(model: nn.Module) -> None:
 
 def _round_rows(x: Tensor) -> Tensor:
     fp8 = torch.float8_e4m3fn
-    scales = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(fp8).max
-    return (x / scales).to(fp8).to(x.dtype) * scales
+    scales = x.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / torch.finfo(fp8).max
+    return ((x / scales).to(fp8).float() * scales).to(x.dtype)

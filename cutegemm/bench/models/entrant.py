@@ -14,7 +14,7 @@ from cutegemm.bench.models.compilers import compiler
 from cutegemm.bench.models.kernels import Launch
 from cutegemm.bench.models.networks import NETWORKS, Network
 from cutegemm.bench.models.replay import Replay
-from cutegemm.bench.models.workloads import FLOAT32, OURS_FP8, Case, Workload
+from cutegemm.bench.models.workloads import EAGER, FLOAT32, OURS_FP8, Case, Workload
 
 IMITATED_FP8 = "imitated-fp8"
 
@@ -32,16 +32,9 @@ class Entrant:
 
     def compute_references(self) -> None:
         """Store every case's results in float32 and, where FP8 competes, with its rounding."""
-        network = self._build(FLOAT32, torch.float32)
-        for case in self._workload.cases:
-            self._store(FLOAT32, case, network.step(case)())
+        self._store_reference(FLOAT32, torch.float32)
         if OURS_FP8 in self._workload.contenders:
-            imitate_fp8(network.model)
-            for case in self._workload.cases:
-                self._store(IMITATED_FP8, case, network.step(case)())
-        del network
-        gc.collect()
-        torch.cuda.empty_cache()
+            self._store_reference(IMITATED_FP8, torch.bfloat16)
 
     def prepare(self, case: Case) -> tuple[float, int | None]:
         """Capture a step and store its results. Return the seconds taken and the peak memory."""
@@ -65,6 +58,16 @@ class Entrant:
     def _build(self, contender: str, dtype: torch.dtype) -> Network:
         workload, device = self._workload, self.replay_class.device
         return NETWORKS[workload.family](workload.config, compiler(contender), dtype, device)
+
+    def _store_reference(self, name: str, dtype: torch.dtype) -> None:
+        network = self._build(EAGER, dtype)
+        if name == IMITATED_FP8:
+            imitate_fp8(network.model)
+        for case in self._workload.cases:
+            self._store(name, case, network.step(case)())
+        del network
+        gc.collect()  # a network and its forward function refer to each other
+        torch.cuda.empty_cache()
 
     def _store(self, contender: str, case: Case, results: dict[str, Tensor]) -> None:
         on_host = {name: result.cpu() for name, result in results.items()}

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cutegemm.bench.models import summary
-from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, KINDS, OTHER
+from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, KINDS, OTHER, TRITON_GEMM
 from cutegemm.bench.models.results import Curve, Outcome, Row
 from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, INDUCTOR, OURS, OURS_FP8
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
@@ -96,12 +96,14 @@ def _time_table(model: str, rows: Sequence[Row]) -> Table:
 
 
 def _profile_table(model: str, rows: Sequence[Row]) -> Table:
-    table = new_table(f"{model}: ms in kernels", "", "", *KINDS, "launches", "with free\nGEMMs")
+    autotuned = any(AUTOTUNED in row.outcomes for row in rows)
+    kinds = [kind for kind in KINDS if autotuned or kind != TRITON_GEMM]
+    table = new_table(f"{model}: ms in kernels", "", "", *kinds, "launches", "with free\nGEMMs")
     for _, names, _, outcome in _each(rows):
         others = summary.kernel_seconds(outcome, ATTENTION, OTHER)
         table.add_row(
             *names,
-            *(_ms(summary.kernel_seconds(outcome, kind) or None) for kind in KINDS),
+            *(_ms(summary.kernel_seconds(outcome, kind) or None) for kind in kinds),
             number_cell(sum(kernel.launches for kernel in outcome.kernels or ()) or None, "d"),
             f"{summary.kernel_seconds(outcome, *KINDS) / others:.2f}x" if others else "-",
         )

@@ -1,0 +1,133 @@
+import json
+
+import pytest
+
+from cutegemm.bench.models import summary
+from cutegemm.bench.models.kernels import CUBLAS, OTHER, OUR_GEMM, Launch, tally
+from cutegemm.bench.models.results import Curve, Kernel, Outcome, Results, Row, load, to_json
+from cutegemm.bench.models.workloads import EAGER, INDUCTOR, OURS
+from cutegemm.cli import main
+
+no_gpu = pytest.mark.usefixtures("without_gpu")
+
+
+@pytest.fixture
+def without_gpu(monkeypatch):
+    monkeypatch.setattr("cutegemm.gpu.missing_gpu", lambda: "there is none")
+    monkeypatch.setenv("CUTEGEMM_REQUIRE_GPU", "0")
+
+
+def made_up():
+    kernels = [
+        Kernel("ours", OUR_GEMM, 4, 0.005),
+        Kernel("norm", OTHER, 2, 0.002),
+        Kernel("stray", CUBLAS, 1, 0.001),
+    ]
+    outcomes = {
+        EAGER: Outcome(failure="out of [memory]"),
+        INDUCTOR: Outcome(seconds=0.01),
+        OURS: Outcome(
+            seconds=0.008,
+            errors={"output": 0.01, "w": 0.13},
+            yardstick={"output": 0.02, "w": 0.1},
+            kernels=kernels,
+        ),
+    }
+    return Results({"gpu": "imaginary"}, {"bert": [Row("a case", outcomes)]}, curves(0.005))
+
+
+def curves(gap, steps=30):
+    eager = [5 - step / 10 for step in range(30)]
+    ours = [loss * (1 + gap * (10 <= step < 20)) for step, loss in enumerate(eager)]
+    return {EAGER: Curve(eager), OURS: Curve(ours[:steps])}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    path = tmp_path / "run.json"
+    path.write_text(to_json(made_up()), encoding="utf-8")
+    return path
+
+
+def bench(*arguments):
+    return main(["bench", "models", *map(str, arguments)])
+
+
+def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
+    step = [Launch("norm", 0, 2), Launch("gemv", 1, 7), Launch("norm", 8, 9)]
+    later = [Launch(name, start + 20, end + 20) for name, start, end in step]
+    assert tally(later + step, 2) == [Kernel("gemv", CUBLAS, 1, 5), Kernel("norm", OTHER, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("gap", "steps", "follows"),
+    [(0.009, 30, True), (0.011, 30, False), (-0.011, 30, False), (0, 20, False), (0, 0, False)],
+)
+def test_every_window_of_the_curve_counts(gap, steps, follows):
+    assert summary.we_failed(Results({}, {}, curves(gap, steps))) != follows
+
+
+def test_only_our_own_failure_is_one():
+    results = made_up()
+    assert not summary.we_failed(results)
+    results.models["bert"][0].outcomes[OURS].failure = "wrong"
+    assert summary.we_failed(results)
+
+
+def test_a_stored_run_comes_back_and_is_shown(stored, capsys):
+    assert load(stored) == made_up()
+    assert bench("--show", stored) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "cutegemm 8.000 - - 1.250x 1.00e-02 1.30" in shown
+    assert "cutegemm 5.000 1.000 - 2.000 7 4.00x" in shown
+    assert "eager failed on bert, a case: out of [memory]" in shown
+    assert "leaves to cuBLAS on a case: 1 × stray" in shown
+    assert "cutegemm follows eager's curve: the largest gap is 0.50%" in shown
+
+
+def test_show_takes_names_and_lists_kernels(stored, capsys):
+    assert bench("bert", "--kernels", "--show", stored) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "norm the rest 2 2.000" in shown and "curve" not in shown
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "format version 2"),
+        ({"format": "cutegemm-bench"}, "was not written by `cutegemm bench models --json`"),
+        ({"models": {"bert": [{"case": 3}]}}, "results.models.bert[0].case is 3"),
+    ],
+)
+def test_another_file_is_refused(stored, capsys, change, message):
+    stored.write_text(json.dumps(json.loads(stored.read_bytes()) | change))
+    assert bench("--show", stored) == 2
+    assert message in capsys.readouterr().err
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gpt3", "choose from gpt2, llama, bert, curve"),
+        ("--rounds 0", "at least 1"),
+        ("--json run.json", "exists"),
+        ("--show run.json --json other.json", "--show measures nothing"),
+        ("llama --show run.json", "has no results for llama"),
+        ("--show absent.json", "No such file"),
+    ],
+)
+def test_bad_arguments_change_nothing(stored, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(stored.parent)
+    assert bench(*arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert list(stored.parent.iterdir()) == [stored] and load(stored) == made_up()
+
+
+@no_gpu
+def test_with_no_gpu_it_says_so(tmp_path, capsys, monkeypatch):
+    assert bench("--json", tmp_path / "run.json") == 0
+    assert "Not run, checked or timed: there is none." in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("CUTEGEMM_REQUIRE_GPU", "1")
+    assert bench() == 1
