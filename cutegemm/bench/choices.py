@@ -7,12 +7,13 @@ import torch
 
 from cutegemm.bench.case import Case
 from cutegemm.bench.measure import release_dead_graphs
-from cutegemm.bench.operands import Operands, make_operands
+from cutegemm.bench.operands import make_operands
 from cutegemm.bench.reference import Reference
+from cutegemm.bench.requests import make_request
 from cutegemm.bench.timer import cold_copies, time_on_device
 from cutegemm.calls.decision import Decision, decide
-from cutegemm.calls.dispatch import Prepared, prepare
-from cutegemm.calls.request import GEMM, Request, check_arguments, resolve_activation
+from cutegemm.calls.dispatch import prepare
+from cutegemm.calls.request import check_arguments, resolve_activation
 from cutegemm.jit.device import local_device
 from cutegemm.jit.parallel import load_kernels
 from cutegemm.planning.device import Device
@@ -22,7 +23,7 @@ from cutegemm.planning.spec import KernelSpec
 
 
 def decision_for(case: Case, device: Device, choice: Choice | None = None) -> Decision:
-    request = _request(case, make_operands(case, "meta"))
+    request = make_request(case, make_operands(case, "meta"))
     return decide(request, check_arguments(request), device, choice)
 
 
@@ -40,7 +41,7 @@ def compile_ahead(races: Iterable[tuple[Case, Sequence[Choice]]]) -> None:
     for case, choices in races:
         problem = decision_for(case, device).lowered.problem
         specs.setdefault(case.activation, []).extend(
-            make_plan(problem, choice, device).spec for choice in choices
+            make_plan(problem, choice, device).spec.kernel for choice in choices
         )
     for activation, wanted in specs.items():
         load_kernels(wanted, resolve_activation(activation))
@@ -51,18 +52,11 @@ def race(case: Case, choices: Sequence[Choice], rounds: int) -> dict[Choice, flo
     release_dead_graphs()
     copies = [make_operands(case, "cuda") for _ in range(cold_copies(case.input_bytes))]
     reference, calls = Reference(case, copies[0]), {}
+    requests = [make_request(case, operands) for operands in copies]
     for index, choice in enumerate(choices):
-        prepared = prepare(_request(case, copies[0]), choice=choice)
-        _run(prepared, copies[0]).fill_(torch.nan)  # the next call gets the same memory
-        reference.check(_run(prepared, copies[0]))
-        calls[str(index)] = [functools.partial(_run, prepared, operands) for operands in copies]
+        prepared = prepare(requests[0], choice=choice)
+        prepared.run(requests[0])[0].fill_(torch.nan)  # the next call gets the same memory
+        reference.check(prepared.run(requests[0])[0])
+        calls[str(index)] = [functools.partial(prepared.run, request) for request in requests]
     timings = time_on_device(calls, rounds)
     return {choice: timings[str(index)].seconds for index, choice in enumerate(choices)}
-
-
-def _request(case: Case, operands: Operands) -> Request:
-    return Request(GEMM, *operands, activation=case.activation)
-
-
-def _run(prepared: Prepared, operands: Operands) -> torch.Tensor:
-    return prepared.run(operands.a, operands.b, None, operands.c, operands.bias, 1.0, 1.0)

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from cutegemm.calls.lowering import Lowered, lower
-from cutegemm.calls.request import Request
+from cutegemm.calls.request import GEMM, LINEAR, Request
 from cutegemm.planning.cost import copy_seconds
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice, Plan, make_plan
@@ -26,7 +26,7 @@ def decide(
     The tuner and the tests bring their own `choice`.
     """
     options = [lower(request, shape)]
-    if any(options[0].copies) and not options[0].empty_k:
+    if any(options[0].copies) and request.form in (GEMM, LINEAR):
         pads = itertools.product(
             *((True, False) if copy else (True,) for copy in options[0].copies)
         )

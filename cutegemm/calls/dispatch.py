@@ -1,7 +1,7 @@
 """The way from a public call to its launch: long the first time, one lookup after that."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +10,6 @@ from cutegemm.calls.launch import Launcher
 from cutegemm.calls.lowering import contiguous_strides
 from cutegemm.calls.overlap import check_apart, check_distinct_elements
 from cutegemm.calls.request import (
-    Form,
     Request,
     as_scale,
     check_arguments,
@@ -30,25 +29,18 @@ class Prepared(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    outputs: int  # the result, and what is kept for a gradient
     launcher: Launcher | None  # None for an empty result
 
-    def run(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        out: torch.Tensor | None,
-        c: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        alpha: float,
-        beta: float,
-    ) -> torch.Tensor:
-        if out is None:
-            out = torch.empty_strided(
-                self.shape, self.strides, dtype=self.dtype, device=self.device
+    def run(self, request: Request, alpha: float = 1.0, beta: float = 1.0) -> list[torch.Tensor]:
+        outs = [] if request.out is None else [request.out]
+        while len(outs) < self.outputs:
+            outs.append(
+                torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
             )
         if self.launcher is not None:
-            self.launcher.launch(a, b, out, c, bias, alpha, beta)
-        return out
+            self.launcher.launch(request, outs, alpha, beta)
+        return outs
 
 
 _prepared: dict[tuple, Prepared] = {}
@@ -66,7 +58,10 @@ def prepare(request: Request, ignore_c: bool = False, choice: Choice | None = No
         used = request._replace(c=None) if ignore_c else request
         lowered, plan, _ = decide(used, shape, describe_device(device.index), choice)
         launcher = Launcher(lowered, plan, activation, device)
-    return Prepared(shape, contiguous_strides(shape), request.result_dtype(), device, launcher)
+    outputs = 1 + request.keep * (1 if request.up is None else 2)
+    return Prepared(
+        shape, contiguous_strides(shape), request.result_dtype(), device, outputs, launcher
+    )
 
 
 def forget_calls() -> None:
@@ -77,39 +72,36 @@ def _form_of(x: torch.Tensor) -> tuple:
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_ALIGNMENT
 
 
-def dispatch(
-    form: Form,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    c: torch.Tensor | None,
-    out: torch.Tensor | None,
-    activation: Any,
-    out_dtype: torch.dtype | None,
-    alpha: float,
-    beta: float,
-) -> torch.Tensor:
-    arguments = (form, a, b, bias, c, out, activation, out_dtype)
+def dispatch(request: Request, alpha: float = 1.0, beta: float = 1.0) -> list[torch.Tensor]:
+    form, a, b, bias, c, out, activation, out_dtype, up, scale_a, scale_b, offs, fast, keep = (
+        request
+    )
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = as_scale("alpha", alpha), as_scale("beta", beta)
     key: tuple | None = None
     try:
         key = (
-            form.b_transposed,
+            form.call,
             _form_of(a),
             _form_of(b),
             bias is None or _form_of(bias),
             c is None or _form_of(c),
             out is None or _form_of(out),
+            up is None or _form_of(up),
+            scale_a is None or _form_of(scale_a),
+            scale_b is None or _form_of(scale_b),
+            offs is None or _form_of(offs),
             activation,
             out_dtype,
             beta == 0,
+            fast,
+            keep,
         )
         prepared = _prepared.get(key)
     except (AttributeError, RuntimeError, TypeError):  # the checks will say which argument it was
         prepared = key = None
     if prepared is None:
-        prepared = prepare(Request(*arguments), ignore_c=beta == 0)
+        prepared = prepare(request, ignore_c=beta == 0)
         if len(_prepared) >= MAX_REMEMBERED:
             forget_calls()
         if key is not None:
@@ -117,10 +109,10 @@ def dispatch(
 
     # What the key does not tell is checked on every call.
     if torch.is_grad_enabled():
-        for tensor in (a, b, bias, c, out):
+        for tensor in (a, b, bias, c, out, up, scale_a, scale_b):
             if tensor is not None and tensor.requires_grad:
-                refuse_gradients(Request(*arguments))
+                refuse_gradients(request)
     if out is not None and prepared.launcher is not None:
-        check_apart(Request(form, a, b, bias, None if beta == 0 else c), out)
+        check_apart(request._replace(c=None) if beta == 0 else request, out)
         torch.autograd.graph.increment_version(out)
-    return prepared.run(a, b, out, c, bias, alpha, beta)
+    return prepared.run(request, alpha, beta)

@@ -6,12 +6,13 @@ from typing import NamedTuple, cast
 
 import torch
 
-from cutegemm.calls.request import MAX_EXTENT, Request
-from cutegemm.planning.problem import TMA_ALIGNMENT, Operand, Problem, Strides
+from cutegemm.calls.request import FP8_DTYPES, MAX_EXTENT, Request
+from cutegemm.calls.shapes import grouped_mode
+from cutegemm.planning.problem import TMA_ALIGNMENT, Operand, Problem, Scale, Strides
 from cutegemm.planning.spec import ITEM_BYTES, DType
 
 A, B, OUT, C, BIAS = range(5)
-ZEROS = 8  # with K = 0, both operands become one row of this many zeros, repeated
+ZEROS = 8  # in the row that stands for both operands when K = 0
 
 
 class View(NamedTuple):
@@ -32,16 +33,24 @@ class View(NamedTuple):
         own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
         return [0] * (rank - len(own)) + own
 
-    def padded(self) -> "View":
-        """A copy that TMA can address, with the same major mode. An expanded batch stays one."""
+    def padded(self, last_is_major: bool | None = None) -> "View":
+        """A copy that TMA can address, by default with the same major mode.
+
+        An expanded batch stays one matrix.
+        """
         shape = [
             1 if stride == 0 and i < len(self.shape) - 2 else size
             for i, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True))
         ]
         order = list(reversed(range(len(shape))))
-        if len(shape) > 1 and shape[-2] > 1 and 0 < self.strides[-2] < self.strides[-1]:
+        if last_is_major is None:
+            last_is_major = (
+                len(shape) < 2 or shape[-2] <= 1 or not 0 < self.strides[-2] < self.strides[-1]
+            )
+        if not last_is_major:
             order[:2] = order[1], order[0]
-        multiple = 64 if shape[order[0]] >= 512 else 8  # long rows start on an L2 line
+        # Long rows start on an L2 line.
+        multiple = (128 if shape[order[0]] >= 512 else TMA_ALIGNMENT) // ITEM_BYTES[self.dtype]
         strides, step = [1] * len(shape), math.ceil(shape[order[0]] / multiple) * multiple
         for dimension in order[1:]:
             strides[dimension], step = step, step * shape[dimension]
@@ -55,7 +64,7 @@ class Dimension(NamedTuple):
 
 class Lowered(NamedTuple):
     problem: Problem
-    copies: tuple[View | None, View | None]  # of a and b, where TMA cannot address them
+    copies: tuple[View | None, View | None]  # of a and b (and up), where TMA cannot address them
     outer: tuple[Dimension, ...]  # batch dimensions past the kernel's two, walked by the host
     empty_k: bool
 
@@ -92,18 +101,71 @@ def lower(
     views = [None if tensor is None else View.of(tensor) for tensor in tensors]
     if views[OUT] is None:
         views[OUT] = View(dtype_name(request.result_dtype()), shape, contiguous_strides(shape))
+    empty_k = request.a.shape[-1] == 0 or (request.offs is not None and not request.offs.numel())
+    describe = _describe if request.offs is None else _describe_groups
     copies: list[View | None] = [None, None]
+    if request.up is not None and not empty_k and View.of(request.up) != views[B]:
+        views[B] = copies[B] = cast(View, views[B]).padded()  # the two weights share their strides
     while True:
-        problem, outer = _describe(request, views)
-        stuck = [
-            role
-            for role, operand, rows in ((A, problem.a, problem.m), (B, problem.b, problem.n))
-            if pad[role] and not operand.orientation(rows, problem.k)[1]
-        ]
+        problem, outer = describe(request, views)
+        problem = problem._replace(gated=request.up is not None, keeps=request.keep)
+        if empty_k:
+            return Lowered(_of_zeros(problem), (None, None), outer, empty_k)
+        stuck = [role for role in (A, B) if pad[role] and not _addressable(problem, role)]
         if not stuck:
-            return Lowered(problem, (copies[A], copies[B]), outer, request.a.shape[-1] == 0)
+            problem = _with_scales(problem, request) if request.scaled else problem
+            return Lowered(problem, (copies[A], copies[B]), outer, empty_k)
         # A copy has other strides, which may change how the batch dimensions merge.
-        views[stuck[0]] = copies[stuck[0]] = cast(View, views[stuck[0]]).padded()
+        role, major = stuck[0], problem.needed_major(stuck[0])
+        last_is_major = None if major is None else (major == 1) == (role == A)
+        views[role] = copies[role] = cast(View, views[role]).padded(last_is_major)
+
+
+def _addressable(problem: Problem, role: int) -> bool:
+    operand, extents = (problem.a, problem.b)[role], ((problem.m, problem.n)[role], problem.k)
+    major = problem.needed_major(role)
+    return (
+        operand.orientation(*extents)[1]
+        if major is None
+        else operand.is_major(major, extents[major])
+    )
+
+
+def _of_zeros(problem: Problem) -> Problem:
+    """With nothing to sum, both operands become one row of zeros, repeated."""
+    zeros = Operand(
+        problem.a.dtype if ITEM_BYTES[problem.a.dtype] == 2 else "bfloat16", (0, 1, 0, 0)
+    )
+    batch = (1, 1) if problem.groups in ("m", "n") else problem.batch
+    return problem._replace(k=ZEROS, batch=batch, a=zeros, b=zeros, groups=None)
+
+
+def _with_scales(problem: Problem, request: Request) -> Problem:
+    a_scaling, b_scaling = request.scalings()
+    scale_a, scale_b = (View.of(cast(torch.Tensor, x)) for x in (request.scale_a, request.scale_b))
+    rows, a_depth = [*scale_a.strides_as(len(scale_a.shape)), 0, 0][:2]
+    *_, group, b_depth, columns = scale_b.strides_as(3)
+    if problem.groups and len(scale_b.shape) == 2:
+        group, b_depth = b_depth, 0
+    scales = Scale(a_scaling, (rows, a_depth, 0, 0)), Scale(b_scaling, (columns, b_depth, group, 0))
+    promotes = a_scaling != "row" or (request.a.dtype in FP8_DTYPES and not request.fast_accum)
+    return problem._replace(scales=scales, promotes=promotes)
+
+
+def _describe_groups(
+    request: Request, views: list[View | None]
+) -> tuple[Problem, tuple[Dimension, ...]]:
+    """The groups are a batch, along which a tensor that they cut up does not vary."""
+    a, b, out = (cast(View, view) for view in views[:3])
+    operands = []
+    for view in (a, b, out):
+        group, rows, columns = view.strides_as(3)
+        operands.append(Operand(view.dtype, (rows, columns, group, 0), view.address_aligned))
+    (m, k), n, count = a.shape[-2:], b.shape[-1], len(cast(torch.Tensor, request.offs))
+    mode = grouped_mode(a.shape, b.shape)
+    return Problem(
+        m, n, k, (count, 1), operands[A], operands[B].transposed(), operands[OUT], groups=mode
+    ), ()
 
 
 def _describe(request: Request, views: list[View | None]) -> tuple[Problem, tuple[Dimension, ...]]:
@@ -118,7 +180,7 @@ def _describe(request: Request, views: list[View | None]) -> tuple[Problem, tupl
     if has_n and not request.form.b_transposed:
         strides[B][-2:] = strides[B][-1], strides[B][-2]
     if k == 0:
-        k, strides = ZEROS, [[0] * (len(batch) + 1) + [1] for _ in (A, B)]
+        strides = [[0] * (len(batch) + 2) for _ in (A, B)]
     for view in views[OUT:]:
         full = view.strides_as(len(out.shape)) if view else [0] * len(out.shape)
         rows, columns = full[len(batch)] if has_m else 0, full[-1] if has_n else 0

@@ -26,7 +26,7 @@ class Preview:
 
     def machine_code(self) -> MachineCode:
         """Compile the kernel for sm_90a, and read what came out."""
-        return machine_code(self.plan.spec, self.activation)[0]
+        return machine_code(self.plan.spec.kernel, self.activation)[0]
 
 
 def preview(
@@ -47,8 +47,15 @@ def preview(
     """
     as_scale("alpha", alpha)
     request = Request(GEMM, a, b, bias, c, out, activation, out_dtype)
+    check_arguments(request)
+    return preview_request(request if as_scale("beta", beta) else request._replace(c=None))
+
+
+def preview_request(request: Request) -> Preview:
+    """The same for any of the calls."""
     shape = check_arguments(request)
     if not math.prod(shape):
         raise ValueError(f"The result has shape {shape}, so there is no kernel to preview")
-    used = request if as_scale("beta", beta) else request._replace(c=None)
-    return Preview(decide(used, shape, local_device()).plan, resolve_activation(activation))
+    return Preview(
+        decide(request, shape, local_device()).plan, resolve_activation(request.activation)
+    )

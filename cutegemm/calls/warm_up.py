@@ -60,6 +60,6 @@ def warm_up(
             )
             shape = check_arguments(request)
             if m and n:
-                specs.append(decide(request, shape, device).plan.spec)
+                specs.append(decide(request, shape, device).plan.spec.kernel)
     load_kernels(specs, function)
     return len(set(specs))

@@ -32,6 +32,8 @@ LOCK_SECONDS = 120  # after which another process's compilation is no longer wai
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (
     "kernels/*.py",
+    "planning/signature.py",
+    "planning/config.py",
     "planning/spec.py",
     "planning/schedule.py",
     "planning/quantize.py",

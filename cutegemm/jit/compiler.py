@@ -7,14 +7,13 @@ import threading
 from pathlib import Path
 
 import cutlass.cute as cute
-from cutlass import Float32, Int64
+from cutlass import Float32
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import func
 from cutlass.cute.runtime import make_fake_stream
 
 from cutegemm.jit.sass import TENSOR_CORE, MachineCode, read_machine_code
 from cutegemm.kernels.activations import Activation
-from cutegemm.kernels.arguments import Geometry
 from cutegemm.kernels.gemm import Gemm
 from cutegemm.kernels.quantize import Quantize
 from cutegemm.planning.quantize import QuantizeSpec
@@ -33,9 +32,7 @@ def compile_kernel(spec: Spec, activation: Activation | None, folder: Path) -> P
     if isinstance(spec, QuantizeSpec):
         kernel, arguments = Quantize(spec), Quantize.placeholders()
     else:
-        addresses = (Int64(0) for _ in range(6))
-        kernel = Gemm(spec, activation)
-        arguments = (*addresses, Float32(0), Float32(0), Geometry.placeholder())
+        kernel, arguments = Gemm(spec, activation), Gemm.placeholders()
     options = (
         f"--enable-tvm-ffi --gpu-arch {ARCH} --keep-cubin --dump-dir {shlex.quote(str(folder))}"
     )

@@ -9,8 +9,8 @@ from cuda.bindings import driver
 
 from cutegemm.files import cache_folder, write_atomically
 from cutegemm.gpu import missing_gpu
+from cutegemm.planning.config import MAX_CLUSTER
 from cutegemm.planning.device import H100_SXM, Device
-from cutegemm.planning.plan import MAX_CLUSTER
 
 # The driver counts the clusters that fit only for a given kernel, so here is one.
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\0"
@@ -41,6 +41,13 @@ def describe_device(index: int) -> Device:
         memory_bytes_per_second=bandwidth,
         clusters=_clusters(handle, sms, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),
     )
+
+
+def attach_thread(index: int) -> None:
+    """Making a tensor map needs a current context, which a new thread may not have yet."""
+    if not int(_result(driver.cuCtxGetCurrent())):
+        context = _result(driver.cuDevicePrimaryCtxRetain(_result(driver.cuDeviceGet(index))))
+        _result(driver.cuCtxSetCurrent(context))
 
 
 def _clusters(handle: Any, sms: int, shared_bytes: int) -> tuple[int, ...]:

@@ -6,27 +6,72 @@ No tensor object crosses the boundary, so a transposed or folded operand costs t
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import BFloat16, Float16, Float32, Int32, Int64, Numeric, Uint32, Uint64
+from cutlass import (
+    BFloat16,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float16,
+    Float32,
+    Int8,
+    Int32,
+    Int64,
+    Numeric,
+    Uint32,
+    Uint64,
+)
 
-from cutegemm.planning.problem import TMA_ALIGNMENT, Problem, Strides
+from cutegemm.kernels.fusion import Addends
+from cutegemm.planning.problem import TMA_ALIGNMENT, Problem
 from cutegemm.planning.schedule import CachePolicies, Divisor, Schedule
-from cutegemm.planning.spec import ITEM_BYTES, KernelSpec
+from cutegemm.planning.signature import ITEM_BYTES, SCALE_BLOCK
+from cutegemm.planning.spec import KernelSpec
 
-DTYPES: dict[str, type[Numeric]] = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
+DTYPES: dict[str, type[Numeric]] = {
+    "float16": Float16,
+    "bfloat16": BFloat16,
+    "float32": Float32,
+    "float8_e4m3fn": Float8E4M3FN,
+    "float8_e5m2": Float8E5M2,
+    "int8": Int8,
+}
+STRIDED = 7  # a, b, out, c, the bias, and the scales of a and b
+
+
+def sum_type(spec: KernelSpec) -> type[Numeric]:
+    return Int32 if spec.signature.dtype == "int8" else Float32
+
+
+class Addresses(NamedTuple):
+    """0 for what a call does not have."""
+
+    a: Int64
+    b: Int64
+    out: Int64
+    c: Int64
+    bias: Int64
+    workspace: Int64
+    up: Int64  # laid out like b
+    scale_a: Int64
+    scale_b: Int64
+    offsets: Int64
+    kept: Int64  # laid out like out, as is the next
+    kept_up: Int64
 
 
 class Geometry(NamedTuple):
     sizes: tuple  # M, N, K and the two batch modes
-    strides: tuple  # of a, b, out, c and the bias
+    strides: tuple
     schedule: Schedule
     policies: CachePolicies
 
     @staticmethod
     def of(problem: Problem, schedule: Schedule, policies: CachePolicies) -> "Geometry":
         operands = (problem.a, problem.b, problem.out, problem.c, problem.bias)
+        strides = [operand and operand.strides for operand in operands]
+        strides += [scale.strides for scale in problem.scales] if problem.scales else [None] * 2
         return Geometry(
             (problem.m, problem.n, problem.k, *problem.batch),
-            tuple(operand.strides if operand else (0, 0, 0, 0) for operand in operands),
+            tuple(each or (0, 0, 0, 0) for each in strides),
             schedule,
             policies,
         )
@@ -36,7 +81,7 @@ class Geometry(NamedTuple):
         """The types to compile for. Strides have 64 bits: offsets may pass 2³¹ elements."""
         return Geometry(
             tuple(Int32(0) for _ in range(5)),
-            tuple(tuple(Int64(0) for _ in range(4)) for _ in range(5)),
+            tuple(tuple(Int64(0) for _ in range(4)) for _ in range(STRIDED)),
             Schedule._make(
                 Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
                 for kind in Schedule.__annotations__.values()
@@ -45,32 +90,75 @@ class Geometry(NamedTuple):
         )
 
 
-def global_tensors(
-    spec: KernelSpec, addresses: tuple, geometry: Geometry
-) -> list[cute.Tensor | None]:
-    """a (M, K), b (N, K), and out, c and the bias (M, N), each followed by two batch modes."""
-    signature = spec.signature
-    m, n, k, *batch = geometry.sizes
-    forms = (  # type, matrix, major mode, whether aligned
-        (signature.dtype, (m, k), signature.a_major == "k", signature.a_aligned),
-        (signature.dtype, (n, k), signature.b_major == "k", signature.b_aligned),
-        (signature.out_dtype, (m, n), signature.out_major == "n", signature.out_aligned),
-        (signature.c_dtype, (m, n), 1, spec.epilogue == "tma"),
-        (signature.bias_dtype, (m, n), 1, False),
-    )
-    *strides, bias_strides = geometry.strides
-    # A 0 that the compiler can see lets one load of the bias serve every row.
-    strides.append((0, *bias_strides[1:]) if signature.bias_along_n else bias_strides)
-    return [
-        dtype and _tensor(address, dtype, (*matrix, *batch), steps, major if aligned else None)
-        for address, steps, (dtype, matrix, major, aligned) in zip(
-            addresses, strides, forms, strict=True
+class Tensors(NamedTuple):
+    """Each matrix is followed by two batch modes."""
+
+    a: tuple  # (M, K)
+    b: tuple  # (N, K): one, or a gate and an up
+    outs: tuple  # (M, N), as are the addends
+    addends: Addends
+    block_scales: tuple | None  # a's and b's (ROW or block of rows, K_BLOCK)
+
+    @staticmethod
+    def of(spec: KernelSpec, at: Addresses, geometry: Geometry) -> "Tensors":
+        signature, (m, n, k, *batch) = spec.signature, geometry.sizes
+        a, b, out, c, bias, scale_a, scale_b = geometry.strides
+
+        def tensor(
+            address: Int64,
+            dtype: str | None,
+            matrix: tuple,
+            strides: tuple,
+            major: int | None = None,
+        ) -> cute.Tensor | None:
+            return dtype and _tensor(address, dtype, (*matrix, *batch), strides, major)
+
+        a_major = signature.a_major == "k" if signature.a_aligned else None
+        b_major = signature.b_major == "k" if signature.b_aligned else None
+        out_major = signature.out_major == "n" if signature.out_aligned else None
+        # A stride of 0 that the compiler can see lets one load serve every row or column.
+        bias = (0, *bias[1:]) if signature.bias_along_n else bias
+        row_scales = "float32" if signature.row_scaled else None
+        addends = Addends(
+            tensor(at.c, signature.c_dtype, (m, n), c, 1 if spec.epilogue == "tma" else None),
+            tensor(at.bias, signature.bias_dtype, (m, n), bias),
+            tensor(at.scale_a, row_scales, (m, n), (scale_a[0], 0, *scale_a[2:])),
+            tensor(at.scale_b, row_scales, (m, n), (0, scale_b[0], *scale_b[2:])),
         )
-    ]
+        block_scales = tuple(
+            tensor(
+                address,
+                "float32",
+                (rows if scaling == "1x128" else _blocks(rows), _blocks(k)),
+                strides,
+            )
+            for address, scaling, rows, strides in (
+                (at.scale_a, signature.a_scaling, m, scale_a),
+                (at.scale_b, signature.b_scaling, n, scale_b),
+            )
+            if signature.block_scaled
+        )
+        weights, outs = (at.b, at.up)[: signature.parts], (at.out, at.kept, at.kept_up)
+        return Tensors(
+            (tensor(at.a, signature.dtype, (m, k), a, a_major),),
+            tuple(
+                tensor(x, signature.b_dtype or signature.dtype, (n, k), b, b_major) for x in weights
+            ),
+            tuple(
+                tensor(x, signature.out_dtype, (m, n), out, out_major)
+                for x in outs[: signature.outputs]
+            ),
+            addends,
+            block_scales or None,
+        )
+
+
+def _blocks(extent: Int32) -> Int32:
+    return (extent + SCALE_BLOCK - 1) // SCALE_BLOCK
 
 
 def _tensor(
-    address: Int64, dtype: str, shape: tuple, strides: Strides, major: int | None
+    address: Int64, dtype: str, shape: tuple, strides: tuple, major: int | None
 ) -> cute.Tensor:
     """Naming the `major` mode promises TMA's alignment."""
     alignment, steps = ITEM_BYTES[dtype], list(strides)

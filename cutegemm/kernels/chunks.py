@@ -8,7 +8,9 @@ from cutlass.cute.nvgpu import warp
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.scheduler import Work
-from cutegemm.planning.spec import WARP_ROWS, WGMMA_ROWS, KernelSpec
+from cutegemm.kernels.tma import Origin
+from cutegemm.planning.config import WARP_ROWS, WGMMA_ROWS
+from cutegemm.planning.spec import KernelSpec
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,28 @@ class Chunks:
     def shape(self) -> tuple[int, int]:
         return WARP_ROWS, self.spec.chunk_n
 
-    def place(self, work: Work, chunk: Int32 | int) -> tuple[Int32, Int32, tuple]:
-        """A chunk's (row, column, batch) in the output, counted in chunks."""
+    def first_row(self) -> Int32:
+        """This warp's consumer's, in the tile."""
         config = self.spec.config
-        across = config.tile_n // self.spec.chunk_n
-        top = work.m * config.tile_m + self.warp_index // 4 % config.team * config.consumer_rows
-        row = (top + chunk // across * WGMMA_ROWS) // WARP_ROWS + self.warp_index % 4
-        return row, work.n * across + chunk % across, work.batch
+        return self.warp_index // 4 % config.team * config.consumer_rows
+
+    def corner(self, chunk: Int32 | int) -> tuple[Int32, Int32 | int]:
+        """A chunk's first row and column, within its consumer's part of the tile."""
+        across = self.spec.columns // self.spec.chunk_n
+        row = chunk // across * WGMMA_ROWS + self.warp_index % 4 * WARP_ROWS
+        return row, chunk % across * self.spec.chunk_n
+
+    def origin(self, work: Work, chunk: Int32 | int) -> Origin:
+        row, column = self.corner(chunk)
+        return Origin(
+            work.top + self.first_row() + row, work.left + column, work.batch, work.bottom
+        )
+
+    def sums(self, acc: cute.Tensor, chunk: int) -> list[cute.Tensor]:
+        """A chunk's sums. A gated tile has the gate's in its left half and up's in its right."""
+        across, parts = self.spec.columns // self.spec.chunk_n, self.spec.signature.parts
+        band, column = divmod(chunk, across)
+        return [self.nth(acc, (band * parts + part) * across + column) for part in range(parts)]
 
     def nth(self, registers: cute.Tensor, chunk: int) -> cute.Tensor:
         """A chunk of the accumulators, or of anything laid out like them: consecutive registers."""

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 
 from cutegemm.kernels.fusion import RUN, Fusion, aligned
 from cutegemm.kernels.mainloop import store_sums
 from cutegemm.kernels.named_barriers import sync_consumers
 from cutegemm.kernels.scheduler import Work
-from cutegemm.planning.spec import WARPGROUP, KernelSpec
+from cutegemm.planning.config import WARPGROUP
+from cutegemm.planning.spec import KernelSpec
 
 # A load from another block takes hundreds of cycles, so a thread keeps several runs in flight.
 REGISTERS_A_RUN = 40
@@ -32,7 +33,7 @@ class ClusterEpilogue:
     def finish(self, work: Work, acc: cute.Tensor, thread: Int32) -> None:
         config = self.spec.config
         layout = cute.make_layout((config.tile_m, config.tile_n), stride=self.spec.partial_strides)
-        sSums = cute.make_tensor(cute.recast_ptr(self.ring_memory, dtype=Float32), layout)
+        sSums = cute.make_tensor(cute.recast_ptr(self.ring_memory, dtype=acc.element_type), layout)
         sync_consumers(config.consumers)  # no wgmma still reads the stages that the sums replace
         store_sums(self.spec, acc, sSums, thread)
         cute.arch.cluster_arrive()
@@ -41,7 +42,7 @@ class ClusterEpilogue:
         threads = config.consumers * WARPGROUP
         runs = config.tile_m * config.tile_n // RUN
         stride = self.splits * threads
-        batch = max(1, min(config.consumer_registers // REGISTERS_A_RUN, runs // (2 * threads), 4))
+        batch = max(1, min(self.spec.budget.registers // REGISTERS_A_RUN, runs // (2 * threads), 4))
         for first in cutlass.range(self.rank * threads + thread, runs, batch * stride, unroll=1):
             self._finish_runs(work, sSums, [first + i * stride for i in range(batch)])
 
@@ -53,12 +54,11 @@ class ClusterEpilogue:
         config = self.spec.config
         total = config.tile_m * config.tile_n // RUN
         inside = [self._run_start(cutlass.min(run, total - 1)) for run in runs]
-        top, left = work.m * config.tile_m, work.n * config.tile_n
-        places = [self.fusion.run(top + m, left + n) for m, n in inside]
+        places = [self.fusion.run(work.top + m, work.left + n) for m, n in inside]
         addends = [self.fusion.gather(run, work.batch) for run in places]
-        sums = cute.make_rmem_tensor((RUN, len(runs)), Float32)
-        parts = cute.make_rmem_tensor(sums.shape, Float32)
-        sums.fill(0.0)
+        sums = cute.make_rmem_tensor((RUN, len(runs)), sSums.element_type)
+        parts = cute.make_rmem_tensor(sums.shape, sSums.element_type)
+        sums.fill(0)
         for rank in cutlass.range(self.splits, unroll=2):  # a fixed order: the same bits each time
             for i in cutlass.range_constexpr(len(runs)):
                 start = aligned(sSums.iterator + cute.crd2idx(inside[i], sSums.layout), 4 * RUN)
@@ -67,8 +67,8 @@ class ClusterEpilogue:
             sums.store(sums.load() + parts.load())
         for i in cutlass.range_constexpr(len(runs)):
             if runs[i] < total:
-                values = self.fusion.apply(sums[None, i], *addends[i])
-                self.fusion.store_run(values, places[i], work.batch)
+                values = self.fusion.apply([sums[None, i]], addends[i])
+                self.fusion.store_run(values, places[i], work)
 
     def _run_start(self, run: Int32) -> tuple[Int32, Int32]:
         config, element = self.spec.config, cutlass.Uint32(run * RUN)

@@ -13,21 +13,24 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from cutegemm.kernels import roles, stream_k
+from cutegemm.kernels import groups, roles, stream_k
 from cutegemm.kernels.activations import Activation
-from cutegemm.kernels.arguments import DTYPES, Geometry, global_tensors
+from cutegemm.kernels.arguments import Addresses, Geometry, Tensors
+from cutegemm.kernels.block_scales import ScaleLoader, allocate_scales
 from cutegemm.kernels.cluster_split import ClusterEpilogue
 from cutegemm.kernels.fusion import Fusion, Terms
 from cutegemm.kernels.loader import Loader, OperandMaps
-from cutegemm.kernels.mainloop import Multiplier, stage_layouts
+from cutegemm.kernels.mainloop import Multiplier, stage_panels
+from cutegemm.kernels.promotion import PromotingMultiplier
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Scheduler
 from cutegemm.kernels.strided_epilogue import StridedEpilogue
 from cutegemm.kernels.thread_loader import ThreadLoader
-from cutegemm.kernels.tma import TensorMap, buffers_at
-from cutegemm.kernels.tma_epilogue import TmaEpilogue, staging_layout
+from cutegemm.kernels.tma import TensorMap
+from cutegemm.kernels.tma_epilogue import TmaEpilogue, staging_panels
+from cutegemm.planning.config import PRODUCER_REGISTERS, WARP_ROWS
 from cutegemm.planning.schedule import CachePolicies, Schedule
-from cutegemm.planning.spec import PRODUCER_REGISTERS, KernelSpec
+from cutegemm.planning.spec import KernelSpec
 
 
 class Gemm:
@@ -36,6 +39,12 @@ class Gemm:
     def __init__(self, spec: KernelSpec, activation: Activation | None) -> None:
         self.spec = spec
         self.activation = activation
+
+    @staticmethod
+    def placeholders() -> tuple:
+        """Arguments of the types to compile for."""
+        addresses = (Int64(0) for _ in Addresses._fields)
+        return (*addresses, Float32(0), Float32(0), Geometry.placeholder())
 
     @cute.jit
     def __call__(
@@ -46,22 +55,40 @@ class Gemm:
         c: Int64,
         bias: Int64,
         workspace: Int64,
+        up: Int64,
+        scale_a: Int64,
+        scale_b: Int64,
+        offsets: Int64,
+        kept: Int64,
+        kept_up: Int64,
         alpha: Float32,
         beta: Float32,
         geometry: Geometry,
         stream: cuda.CUstream,
     ) -> None:
         spec, config, schedule = self.spec, self.spec.config, geometry.schedule
-        mA, mB, mOut, mC, mBias = global_tensors(spec, (a, b, out, c, bias), geometry)
-        operands, maps = self._operands(mA, mB), self._epilogue_maps(mOut, mC)
-        terms = Terms(alpha, beta, mOut, mC, mBias)
-        cluster = Int32(schedule.splits.value) if config.split == "cluster" else config.multicast
+        at = Addresses(a, b, out, c, bias, workspace, up, scale_a, scale_b, offsets, kept, kept_up)
+        tensors = Tensors.of(spec, at, geometry)
+        operands, maps = self._operands(tensors, schedule), self._epilogue_maps(tensors)
+        terms = Terms(alpha, beta, tensors.outs, tensors.addends)
+        cluster = Int32(schedule.splits.value * schedule.cluster_m.value * schedule.cluster_n)
+
+        if cutlass.const_expr(spec.signature.groups is not None):
+            groups.launch_listing(spec, offsets, geometry, tensors.outs[0], workspace, stream)
         gemm_kernel(
-            spec, self.activation, operands, maps, terms, schedule, geometry.policies, workspace
+            spec,
+            self.activation,
+            operands,
+            tensors.block_scales,
+            maps,
+            terms,
+            schedule,
+            geometry.policies,
+            workspace,
         ).launch(
             grid=(Int32(schedule.workers.value), cluster, 1),
-            block=(config.threads, 1, 1),
-            cluster=(1, cluster, 1) if config.split == "cluster" or config.multicast > 1 else None,
+            block=(spec.budget.threads, 1, 1),
+            cluster=(1, cluster, 1),
             smem=spec.shared_bytes,
             min_blocks_per_mp=config.blocks_per_sm,
             preferred_smem_carveout=100,  # left out, the DSL asks a GPU for it while compiling
@@ -71,22 +98,28 @@ class Gemm:
         if cutlass.const_expr(config.split == "stream"):
             stream_k.launch_reduction(spec, self.activation, terms, schedule, workspace, stream)
 
-    def _operands(self, mA: cute.Tensor, mB: cute.Tensor) -> tuple[OperandMaps | cute.Tensor, ...]:
+    def _operands(self, tensors: Tensors, schedule: Schedule) -> tuple[tuple, ...]:
         """An operand that TMA cannot address stays a plain tensor."""
-        spec, signature, config = self.spec, self.spec.signature, self.spec.config
-        (a_layout, b_layout), (a_piece, b_piece) = stage_layouts(spec), spec.piece_rows
-        if signature.a_aligned:
-            mA = OperandMaps.of(mA, a_layout, config.cluster_n, signature.a_major == "k", a_piece)
-        if signature.b_aligned:
-            mB = OperandMaps.of(mB, b_layout, config.cluster_m, signature.b_major == "k", b_piece)
-        return mA, mB
+        spec, panels = self.spec, stage_panels(self.spec)
+        aligned = (spec.signature.a_aligned, spec.signature.b_aligned)
+        sharers = (Int32(schedule.cluster_n), Int32(schedule.cluster_m.value))
+        return tuple(
+            tuple(
+                OperandMaps.of(spec, x, part, panels[x], sharers[x], Int32(schedule.promo))
+                if aligned[x]
+                else part
+                for part in parts
+            )
+            for x, parts in enumerate((tensors.a, tensors.b))
+        )
 
-    def _epilogue_maps(self, mOut: cute.Tensor, mC: cute.Tensor | None) -> tuple:
+    def _epilogue_maps(self, tensors: Tensors) -> tuple:
         if self.spec.epilogue != "tma":
-            return None, None
-        layout = staging_layout(self.spec)
-        c = None if mC is None else TensorMap.to_load(mC, layout)
-        return TensorMap.to_store(mOut, layout), c
+            return (), None
+        panels, mC = staging_panels(self.spec), tensors.addends.c
+        windowed = self.spec.signature.groups == "m"
+        outs = tuple(TensorMap.of(mOut, panels, WARP_ROWS, windowed) for mOut in tensors.outs)
+        return outs, None if mC is None else TensorMap.of(mC, panels, WARP_ROWS)
 
 
 @cute.kernel
@@ -94,17 +127,18 @@ def gemm_kernel(
     spec: cutlass.Constexpr[KernelSpec],
     activation: cutlass.Constexpr[Activation | None],
     operands: tuple,
+    block_scales: tuple | None,
     epilogue_maps: tuple,
     terms: Terms,
     schedule: Schedule,
     policies: CachePolicies,
     workspace: Int64,
 ) -> None:
-    config = spec.config
+    config, budget = spec.config, spec.budget
     thread, warp = cute.arch.thread_idx()[0], cute.arch.warp_idx()
     producer_warp = 4 * config.consumers
-    worker, rank, _ = cute.arch.block_idx()  # a cluster is one column of the grid
-    scheduler = Scheduler(config, schedule, Uint32(worker), Uint32(rank))
+    rows, columns = terms.outs[0].shape[:2]
+    scheduler = make_scheduler(spec, schedule, rows, workspace)
     fusion = Fusion(spec.signature, activation, terms)
 
     shared = SmemAllocator()
@@ -113,34 +147,42 @@ def gemm_kernel(
     if cutlass.const_expr(spec.epilogue == "tma"):
         if warp < producer_warp:
             epilogue.initialise()
-    ring = Ring.allocate(spec, shared)
+    sScales = (
+        allocate_scales(spec, shared) if cutlass.const_expr(spec.signature.block_scaled) else None
+    )
+    ring = Ring.allocate(spec, shared, scheduler)
 
     if warp == producer_warp:
-        prefetch_descriptors(operands, epilogue_maps)
         with cute.arch.elect_one():
+            prefetch_descriptors((operands, epilogue_maps))
             ring.initialise()
     # No thread, of this block or of one that multicasts to it, uses a barrier before it is set up.
     cute.arch.mbarrier_init_fence()
-    if cutlass.const_expr(config.multicast > 1):
+    if ring.blocks > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
 
     if warp >= producer_warp:
-        if cutlass.const_expr(config.moves_registers):
+        if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if cutlass.const_expr(config.thread_loads):
-            roles.produce(scheduler, ThreadLoader.create(spec, ring, operands, stages, policies))
+            roles.produce(scheduler, ThreadLoader.create(ring, operands, stages, policies))
         else:  # any further warps are only there to give up their registers
             for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
-                    operand = operands[x], stages[x], policies[x]
-                    roles.produce(scheduler, Loader.create(ring, x, *operand, scheduler.rank))
+                    operand = x, operands[x], stages[x], policies[x]
+                    roles.produce(
+                        scheduler, Loader.create(spec, ring, scheduler, *operand, columns)
+                    )
+            if cutlass.const_expr(spec.signature.block_scaled):
+                if warp == producer_warp + 2:
+                    roles.produce(scheduler, ScaleLoader(spec, ring, block_scales, sScales))
     else:
-        if cutlass.const_expr(config.moves_registers):
-            cute.arch.setmaxregister_increase(config.consumer_registers)
-        multiplier = Multiplier.create(spec, ring, stages, warp // 4 % config.team)
+        if cutlass.const_expr(budget.moves_registers):
+            cute.arch.setmaxregister_increase(budget.registers)
+        multiplier = make_multiplier(spec, ring, stages, sScales, warp // 4 % config.team)
         cute.arch.griddepcontrol_wait()  # the kernel before may still read `out`, or write `c`
         if cutlass.const_expr(config.split == "cluster"):
             roles.consume_split(scheduler, multiplier, epilogue, thread)
@@ -150,11 +192,29 @@ def gemm_kernel(
             roles.consume_together(scheduler, multiplier, epilogue, workspace, thread)
 
 
+def make_scheduler(
+    spec: KernelSpec, schedule: Schedule, rows: Int32, workspace: Int64
+) -> Scheduler:
+    worker, rank, _ = map(Uint32, cute.arch.block_idx())  # a cluster is one column of the grid
+    if spec.signature.groups:
+        return groups.GroupScheduler(
+            spec, schedule, rows, worker, rank, groups.tile_list(workspace)
+        )
+    return Scheduler(spec, schedule, rows, worker, rank)
+
+
+def make_multiplier(
+    spec: KernelSpec, ring: Ring, stages: tuple, sScales: tuple | None, part: Int32
+) -> Multiplier:
+    plain = Multiplier.create(spec, ring, tuple(panels.at(x) for panels, x in stages), part)
+    return PromotingMultiplier.around(plain, sScales, part) if spec.signature.promotes else plain
+
+
 def make_epilogue(
     spec: KernelSpec,
     fusion: Fusion,
     shared: SmemAllocator,
-    stages: tuple[cute.Tensor, ...],
+    stages: tuple,
     maps: tuple,
     scheduler: Scheduler,
     policies: CachePolicies,
@@ -165,18 +225,20 @@ def make_epilogue(
     if spec.epilogue == "strided":
         return StridedEpilogue.create(spec, fusion, shared, warp)
     rank, splits = Int32(scheduler.rank), Int32(scheduler.schedule.splits.value)
-    return ClusterEpilogue(spec, fusion, cute.recast_ptr(stages[0].iterator), rank, splits)
+    return ClusterEpilogue(spec, fusion, stages[0][1], rank, splits)
 
 
-def prefetch_descriptors(operands: tuple, epilogue_maps: tuple) -> None:
-    loads = [each for maps in operands if isinstance(maps, OperandMaps) for each in maps]
-    for tensor_map in filter(None, (*loads, *epilogue_maps)):
-        tensor_map.prefetch_descriptor()
+def prefetch_descriptors(maps: Any) -> None:
+    if isinstance(maps, TensorMap):
+        maps.prefetch_descriptor()
+    elif isinstance(maps, tuple):
+        for each in maps:
+            prefetch_descriptors(each)
 
 
-def allocate_stages(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tensor, ...]:
-    dtype = DTYPES[spec.signature.dtype]
+def allocate_stages(spec: KernelSpec, shared: SmemAllocator) -> tuple:
+    """For a and for b, the stages' form and their memory."""
     return tuple(
-        buffers_at(shared.allocate_array(dtype, cute.cosize(layout), byte_alignment=1024), layout)
-        for layout in stage_layouts(spec)
+        (panels, shared.allocate_array(panels.dtype, panels.size, byte_alignment=1024))
+        for panels in stage_panels(spec)
     )

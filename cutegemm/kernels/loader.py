@@ -8,31 +8,47 @@ import cutlass.cute as cute
 from cutlass import Int16, Int32, Int64, Uint32
 
 from cutegemm.kernels.ring import Ring
-from cutegemm.kernels.scheduler import Work, least, select
-from cutegemm.kernels.tma import TensorMap, TmaTiles, swizzled
-
-PIECE_K = 64
+from cutegemm.kernels.scheduler import Scheduler, Work, least
+from cutegemm.kernels.tma import Boxes, Origin, Panels, Slot, TensorMap
+from cutegemm.planning.spec import KernelSpec
 
 
 class OperandMaps(NamedTuple):
-    """Two views of an operand: as whole tiles, and as the pieces of a tile at its edge.
+    """Two views of a tensor: as a block's slice of a tile, and as the pieces of a tile at its edge.
 
     TMA takes several times as long to fill a row beyond the edge with zeros as to load a real one.
     Such rows only make sums that are never stored, so they are better not loaded at all.
     """
 
-    whole: TensorMap
-    pieces: TensorMap
+    slices: TensorMap
+    pieces: TensorMap | None  # unless K is the major mode, the panels are the pieces
 
     @staticmethod
     def of(
-        tensor: cute.Tensor, layout: cute.ComposedLayout, blocks: int, major: int, piece_rows: int
+        spec: KernelSpec,
+        operand: int,
+        tensor: cute.Tensor,
+        panels: Panels,
+        blocks: Int32 | int,
+        promo: Int32,
     ) -> "OperandMaps":
-        pieces = swizzled(tensor.element_type, (piece_rows, PIECE_K, 1), major)
-        return OperandMaps(
-            TensorMap.to_load(tensor, layout, slices=blocks, multicast=blocks > 1),
-            TensorMap.to_load(tensor, pieces, multicast=blocks > 1),
+        lines = _slice_lines(spec, operand, panels, blocks)
+        slices = TensorMap.of(
+            tensor, panels, lines, windowed=spec.signature.groups == "k", promo=promo
         )
+        pieces = (
+            TensorMap.of(tensor, panels, spec.piece_rows[operand], promo=promo)
+            if panels.major
+            else None
+        )
+        return OperandMaps(slices, pieces)
+
+
+def _slice_lines(
+    spec: KernelSpec, operand: int, panels: Panels, blocks: Int32 | int
+) -> Int32 | int:
+    rows = (spec.config.tile_m, spec.columns)[operand]
+    return (rows if panels.major else spec.config.tile_k) >> (blocks >> 1)  # of 1, 2 or 4 blocks
 
 
 @dataclass(frozen=True)
@@ -40,68 +56,124 @@ class Loader:
     """One warp, of which one lane is at work, loading one operand.
 
     Each operand has a warp of its own, since one warp that issued both cannot keep up with the
-    smallest tiles. This is `block` of the `blocks` that need a tile: each sends all its share.
+    smallest tiles. This is `block` of the `blocks` that need a tile: each sends all its slice.
     """
 
+    spec: KernelSpec
     ring: Ring
     operand: int  # 0 for a, 1 for b
-    whole: TmaTiles
-    pieces: TmaTiles
-    rows: Int32
-    block: Int32
-    blocks: int
+    slices: tuple[Boxes, ...]  # for each tensor that has a part of the tile
+    pieces: tuple[Boxes, ...]
+    columns: Int32  # of the output, and so b's rows
+    block: Int32 | int
+    blocks: Int32 | int
+    receivers: Int16
 
     @staticmethod
     def create(
-        ring: Ring, operand: int, maps: OperandMaps, sX: cute.Tensor, policy: Int64, rank: Uint32
+        spec: KernelSpec,
+        ring: Ring,
+        scheduler: Scheduler,
+        operand: int,
+        maps: tuple[OperandMaps, ...],
+        stages: tuple[Panels, cute.Pointer],
+        policy: Int64,
+        columns: Int32,
     ) -> "Loader":
-        """The blocks in a row of the cluster share a's tile, and those in a column b's."""
-        rows, columns = ring.config.cluster_m, ring.config.cluster_n
-        row, column = Int32(rank % rows), Int32(rank // rows % columns)
-        if operand == 0:
-            block, blocks, mask = column, columns, sum(1 << rows * j for j in range(columns)) << row
-        else:
-            block, blocks, mask = row, rows, (1 << rows) - 1 << rows * column
-        receivers = Int16(mask) if blocks > 1 else None
-        whole = maps.whole.tiles(sX, policy, receivers, block, blocks)
-        pieces = maps.pieces.tiles(sX, policy, receivers)
-        return Loader(ring, operand, whole, pieces, maps.whole.coordinates.shape[0], block, blocks)
+        block, blocks, receivers = scheduler.sharers_of(operand)
+        if spec.config.can_multicast:
+            block, blocks = Int32(block), Int32(blocks)
+        lines, piece_rows = _slice_lines(spec, operand, stages[0], blocks), spec.piece_rows[operand]
+        slices = tuple(each.slices.boxes(*stages, lines, policy) for each in maps)
+        pieces = tuple(x.pieces.boxes(*stages, piece_rows, policy) for x in maps if x.pieces)
+        return Loader(spec, ring, operand, slices, pieces, columns, block, blocks, Int16(receivers))
 
     @cute.jit
     def prefetch(self, work: Work, steps: tuple) -> None:
         """Call the first steps into L2. Should they then be written, L2 holds the new values."""
-        tile = (work.m, work.n)[self.operand]
-        if (tile + 1) * self.whole.box[0] <= self.rows:
+        if self._rows_inside(work) >= self._rows():
             for step in cutlass.range(Int32(least(steps[self.operand], work.steps)), unroll=1):
-                self.whole.prefetch((tile, work.first_step + step, work.batch))
+                with cute.arch.elect_one():
+                    for boxes, origin, _ in self._slice(work, step, 0):
+                        boxes.prefetch(origin)
 
     @cute.jit
     def load(self, work: Work, position: Uint32) -> None:
-        (tile_rows, tile_k), piece_rows = self.whole.box, self.pieces.box[0]
-        tile, row_bytes = (work.m, work.n)[self.operand], tile_k * self.whole.element_bytes
-        inside = cutlass.max(self.rows - tile * tile_rows, 0)
-        if inside > tile_rows - piece_rows:
+        if self.blocks > 1:
+            self._load(work, position, self.receivers)
+        else:  # a multicast is slower, even to one block
+            self._load(work, position, None)
+
+    @cute.jit
+    def _load(self, work: Work, position: Uint32, receivers: Int16 | None) -> None:
+        rows, piece_rows = self._rows(), self.spec.piece_rows[self.operand]
+        row_bytes = len(self.slices) * self.spec.config.tile_k * self.spec.signature.item_bytes
+        inside = self._rows_inside(work)
+        if inside > rows - piece_rows:
             for step in cutlass.range(work.steps, unroll=1):
-                stage, barrier = self.ring.claim(position + step, tile_rows * row_bytes)
-                self.whole.load((tile, _k_tile(work, step), work.batch), stage, barrier)
+                stage = self.ring.wait_empty(position + step)
+                with cute.arch.elect_one():
+                    barrier = self.ring.expect_loads(stage, rows * row_bytes)
+                    _issue(self._slice(work, step, stage), barrier, receivers)
         else:
             count = Int32(Uint32(inside + piece_rows - 1) // piece_rows)
             for step in cutlass.range(work.steps, unroll=1):
-                stage, barrier = self.ring.claim(position + step, count * piece_rows * row_bytes)
-                self._load_pieces((tile, _k_tile(work, step), work.batch), count, stage, barrier)
+                stage = self.ring.wait_empty(position + step)
+                with cute.arch.elect_one():
+                    barrier = self.ring.expect_loads(stage, count * piece_rows * row_bytes)
+                    if cutlass.const_expr(len(self.pieces) > 0):
+                        for i in cutlass.range(self.block, count, self.blocks, unroll=1):
+                            piece = self._k_panels(self.pieces, i * piece_rows, work, step, stage)
+                            _issue(piece, barrier, receivers)
+                    else:
+                        for i in cutlass.range(count, unroll=1):
+                            _issue(self._row_panel(i, work, step, stage), barrier, receivers)
 
-    @cute.jit
-    def _load_pieces(self, tile: tuple, count: Int32, stage: Int32, barrier: cute.Pointer) -> None:
-        row, k, batch = tile
-        down, deep = self.whole.box[0] // self.pieces.box[0], self.whole.box[1] // PIECE_K
-        for first in cutlass.range_constexpr(0, down - 1, self.blocks):
-            i = first + self.block if self.blocks > 1 else first
-            if i < count:
-                for j in cutlass.range_constexpr(deep):
-                    piece = (row * down + i, k * deep + j, batch)
-                    self.pieces.load(piece, stage, barrier, within=(i, j))
+    def _slice(self, work: Work, step: Int32, stage: Int32 | int) -> list[tuple]:
+        first = self.slices[0]
+        if first.panels.major:
+            return self._k_panels(self.slices, self.block * first.lines, work, step, stage)
+        panels = range(self._rows() // first.panels.width)
+        return [copy for panel in panels for copy in self._row_panel(panel, work, step, stage)]
+
+    def _k_panels(
+        self, parts: tuple[Boxes, ...], row: Int32, work: Work, step: Int32, stage: Int32 | int
+    ) -> list[tuple]:
+        """With K the major mode: the copies of the rows from `row` on, for a whole step."""
+        width = parts[0].panels.width
+        return [
+            (
+                boxes,
+                self._origin(work, step, row, panel * width),
+                Slot(stage, panel, part * self._rows() + row),
+            )
+            for part, boxes in enumerate(parts)
+            for panel in range(self.spec.config.tile_k // width)
+        ]
+
+    def _row_panel(
+        self, panel: Int32 | int, work: Work, step: Int32, stage: Int32 | int
+    ) -> list[tuple]:
+        """Otherwise: the copies of one panel's rows, for this block's part of the step."""
+        width, k = self.slices[0].panels.width, self.block * self.slices[0].lines
+        origin = self._origin(work, step, panel * width, k)
+        return [
+            (boxes, origin, Slot(stage, part * self._rows() // width + panel, k))
+            for part, boxes in enumerate(self.slices)
+        ]
+
+    def _origin(self, work: Work, step: Int32, row: Int32 | int, k: Int32 | int) -> Origin:
+        start, end = work.depth or (0, None)
+        k += start + work.k_tile(step) * self.spec.config.tile_k
+        return Origin((work.top, work.left)[self.operand] + row, k, work.batch, end)
+
+    def _rows(self) -> int:
+        return (self.spec.config.tile_m, self.spec.columns)[self.operand]
+
+    def _rows_inside(self, work: Work) -> Int32:
+        return cutlass.max(self.columns - work.left if self.operand else work.bottom - work.top, 0)
 
 
-def _k_tile(work: Work, step: Int32) -> Int32:
-    turned = step + work.rotation
-    return work.first_step + select(turned < work.steps, turned, turned - work.steps)
+def _issue(copies: list[tuple], barrier: cute.Pointer, receivers: Int16 | None) -> None:
+    for boxes, origin, slot in copies:
+        boxes.load(origin, slot, barrier, receivers)

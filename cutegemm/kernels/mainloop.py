@@ -4,36 +4,49 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32
+from cutlass import Int32, Uint32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from cutegemm.kernels.arguments import DTYPES
+from cutegemm.kernels.arguments import DTYPES, sum_type
 from cutegemm.kernels.ring import Ring
-from cutegemm.kernels.tma import swizzled
-from cutegemm.planning.spec import WARPGROUP, WGMMA_ROWS, KernelSpec
+from cutegemm.kernels.tma import Panels
+from cutegemm.planning.config import WARPGROUP, WGMMA_ROWS
+from cutegemm.planning.spec import SWIZZLE_BYTES, KernelSpec
+
+WGMMA_DEPTH_BYTES = 32
 
 
-def stage_layouts(spec: KernelSpec) -> tuple[cute.ComposedLayout, cute.ComposedLayout]:
+def stage_panels(spec: KernelSpec) -> tuple[Panels, Panels]:
     """A's (M, K, STAGE) and B's (N, K, STAGE), each with the major mode it has in memory."""
     config, signature = spec.config, spec.signature
-    dtype, depth = DTYPES[signature.dtype], (config.tile_k, config.stages)
-    return (
-        swizzled(dtype, (config.tile_m, *depth), major=int(signature.a_major == "k")),
-        swizzled(dtype, (config.tile_n, *depth), major=int(signature.b_major == "k")),
+    a, b = (
+        Panels(
+            DTYPES[dtype],
+            (rows, config.tile_k, config.stages),
+            major=int(major == "k"),
+            width=SWIZZLE_BYTES // signature.item_bytes if major == "k" else piece_rows,
+        )
+        for dtype, rows, major, piece_rows in zip(
+            (signature.dtype, signature.b_dtype or signature.dtype),
+            (config.tile_m, config.tile_n),
+            (signature.a_major, signature.b_major),
+            spec.piece_rows,
+            strict=True,
+        )
     )
+    return a, b
 
 
 def wgmma(spec: KernelSpec) -> cute.TiledMma:
-    """One warpgroup's instruction: 64 rows by the whole width of the tile, 16 deep."""
-    signature = spec.signature
-    majors = (
-        OperandMajorMode.K if major == "k" else OperandMajorMode.MN
-        for major in (signature.a_major, signature.b_major)
-    )
-    shape = (WGMMA_ROWS, spec.config.tile_n, 16)
-    source = warpgroup.OperandSource.SMEM
-    op = warpgroup.MmaF16BF16Op(DTYPES[signature.dtype], Float32, shape, source, *majors)
-    return cute.make_tiled_mma(op)
+    """One warpgroup's instruction: 64 rows by the whole width of the tile, 32 bytes deep."""
+    a, b = stage_panels(spec)
+    majors = (OperandMajorMode.K if each.major else OperandMajorMode.MN for each in (a, b))
+    shape = (WGMMA_ROWS, spec.config.tile_n, WGMMA_DEPTH_BYTES // spec.signature.item_bytes)
+    rest = (sum_type(spec), shape, warpgroup.OperandSource.SMEM, *majors)
+    if spec.signature.item_bytes == 2:
+        return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(a.dtype, *rest))
+    op = warpgroup.MmaI8Op if spec.signature.dtype == "int8" else warpgroup.MmaF8Op
+    return cute.make_tiled_mma(op(a.dtype, b.dtype, *rest))
 
 
 @dataclass(frozen=True)
@@ -51,20 +64,19 @@ class Multiplier:
 
     @staticmethod
     def create(
-        spec: KernelSpec, ring: Ring, stages: tuple[cute.Tensor, cute.Tensor], part: Int32
+        spec: KernelSpec, ring: Ring, stages: tuple[cute.Tensor, ...], part: Int32
     ) -> "Multiplier":
         """`part` says which rows of the tile are this consumer's."""
         config, mma = spec.config, wgmma(spec)
         sA = cute.local_tile(stages[0], (config.consumer_rows, config.tile_k), (part, 0, None))
         whole = mma.get_slice(0)  # every thread names the same operands
+        shape = mma.partition_shape_C((config.consumer_rows, config.tile_n))
         return Multiplier(
             spec,
             ring,
             mma.make_fragment_A(whole.partition_A(sA)),
             mma.make_fragment_B(whole.partition_B(stages[1])),
-            cute.make_rmem_tensor(
-                mma.partition_shape_C((config.consumer_rows, config.tile_n)), Float32
-            ),
+            cute.make_rmem_tensor(shape, sum_type(spec)),
         )
 
     def multiply(self, position: Uint32, steps: Int32) -> None:
@@ -86,6 +98,13 @@ class Multiplier:
     def end(self, position: Uint32, steps: Int32) -> None:
         warpgroup.wait_group(0)  # keeps the epilogue from reading sums that are still being made
         self.ring.release(position + steps - 1)
+
+    @cute.jit
+    def pass_by(self, position: Uint32, first: Int32, end: Int32) -> None:
+        """Hand stages back unread, and leave the tensor cores to the other consumers."""
+        for step in cutlass.range(first, end, unroll=1):
+            self.ring.wait_full(position + step)  # or the release could count for the lap before
+            self.ring.release(position + step)
 
     def _issue(self, position: Uint32, overwrite: bool) -> None:
         mma, stage = wgmma(self.spec), self.ring.stage(position)

@@ -3,7 +3,7 @@
 import cutlass.cute as cute
 from cutlass import Int32
 
-from cutegemm.planning.spec import WARPGROUP
+from cutegemm.planning.config import WARPGROUP
 
 _ALL_CONSUMERS = 1
 _TURN = 2  # and 3: one for each ping-pong consumer

@@ -11,49 +11,50 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from cutegemm.planning.spec import KernelConfig, KernelSpec
+from cutegemm.kernels.scheduler import Scheduler
+from cutegemm.planning.spec import KernelSpec
 
 
 @dataclass(frozen=True)
 class Ring:
-    config: KernelConfig
+    spec: KernelSpec
+    blocks: Int32 | int  # that multicast to each other
     full: cute.Pointer  # a barrier a stage: its loads have landed
     empty: cute.Pointer  # a barrier a stage: every warp that reads it, in the cluster, is done
 
     @staticmethod
-    def allocate(spec: KernelSpec, shared: SmemAllocator) -> "Ring":
+    def allocate(spec: KernelSpec, shared: SmemAllocator, scheduler: Scheduler) -> "Ring":
+        *_, rows, columns = scheduler.cluster()
+        blocks = Int32(rows * columns) if spec.config.can_multicast else 1
         full, empty = (shared.allocate_array(Int64, spec.config.stages) for _ in range(2))
-        return Ring(spec.config, full, empty)
+        return Ring(spec, blocks, full, empty)
 
     def initialise(self) -> None:
         """By one thread."""
-        producers = 1 + 4 if self.config.thread_loads else 2  # announcements, and warps that store
-        readers = 4 * self.config.team * self.config.multicast
-        for stage in range(self.config.stages):
+        producers = (
+            1 + 4 if self.spec.config.thread_loads else 2
+        )  # announcements, and warps that store
+        producers += 32 * self.spec.signature.block_scaled  # the lanes that copy scales
+        readers = 4 * self.spec.config.team * self.blocks
+        for stage in range(self.spec.config.stages):
             cute.arch.mbarrier_init(self.full + stage, producers)
             cute.arch.mbarrier_init(self.empty + stage, readers)
 
     def stage(self, position: Uint32) -> Int32:
-        return Int32(position % self.config.stages)
+        return Int32(position % self.spec.config.stages)
 
     def _phase(self, position: Uint32) -> Uint32:
-        return position // self.config.stages % 2
+        return position // self.spec.config.stages % 2
 
-    def wait_empty(self, position: Uint32) -> None:
+    def wait_empty(self, position: Uint32) -> Int32:
         """Keeps a load from overwriting what a wgmma still reads. The first lap passes at once."""
         cute.arch.mbarrier_wait(self.empty + self.stage(position), self._phase(position) ^ 1)
+        return self.stage(position)
 
-    def expect_loads(self, position: Uint32, tma_bytes: Int32 | int) -> cute.Pointer:
-        """Announce a producer's bytes, those that other blocks will multicast included."""
-        barrier = self.full + self.stage(position)
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, tma_bytes)
-        return barrier
-
-    def claim(self, position: Uint32, tma_bytes: Int32 | int) -> tuple[Int32, cute.Pointer]:
-        """The stage to load into, and the barrier that the loads report to."""
-        self.wait_empty(position)
-        return self.stage(position), self.expect_loads(position, tma_bytes)
+    def expect_loads(self, stage: Int32, tma_bytes: Int32 | int) -> cute.Pointer:
+        """One lane announces a producer's bytes, those that other blocks will multicast included."""
+        cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, tma_bytes)
+        return self.full + stage
 
     def publish_stores(self, position: Uint32) -> None:
         """By each of four warps that have filled a part of the stage with ordinary stores."""
@@ -61,6 +62,10 @@ class Ring:
         cute.arch.sync_warp()  # one lane speaks for the warp only when all have stored
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full + self.stage(position))
+
+    def publish_copies(self, position: Uint32) -> None:
+        """By every lane of a warp. Each arrives when its cp.asyncs have landed."""
+        cute.arch.cp_async_mbarrier_arrive_noinc(self.full + self.stage(position))
 
     def wait_full(self, position: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""
@@ -71,12 +76,12 @@ class Ring:
         """Hand a stage back: lane r tells block r, whose multicast will write into it."""
         barrier = self.empty + self.stage(position)
         lane = cute.arch.lane_idx()
-        if lane < self.config.multicast:
-            cute.arch.mbarrier_arrive(barrier, lane if self.config.multicast > 1 else None)
+        if lane < self.blocks:
+            cute.arch.mbarrier_arrive(barrier, lane if self.spec.config.can_multicast else None)
 
     @cute.jit
     def drain(self, position: Uint32) -> None:
         """Keeps a block from exiting while others may still arrive on its barriers."""
-        if cutlass.const_expr(self.config.multicast > 1):
-            for ahead in cutlass.range(self.config.stages, unroll=1):
+        if self.blocks > 1:
+            for ahead in cutlass.range(self.spec.config.stages, unroll=1):
                 self.wait_empty(position + ahead)

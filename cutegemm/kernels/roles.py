@@ -5,11 +5,12 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
 from cutegemm.kernels import stream_k
+from cutegemm.kernels.block_scales import ScaleLoader
 from cutegemm.kernels.cluster_split import ClusterEpilogue
 from cutegemm.kernels.loader import Loader
-from cutegemm.kernels.mainloop import Multiplier
+from cutegemm.kernels.mainloop import Multiplier, store_sums
 from cutegemm.kernels.named_barriers import await_turn, pass_turn
-from cutegemm.kernels.scheduler import Scheduler, Work
+from cutegemm.kernels.scheduler import Scheduler, Work, select, signed
 from cutegemm.kernels.strided_epilogue import StridedEpilogue
 from cutegemm.kernels.thread_loader import ThreadLoader
 from cutegemm.kernels.tma_epilogue import TmaEpilogue
@@ -18,23 +19,23 @@ LEAD_STEPS = 3  # of a tile, by when the stores of the tile before have left the
 
 
 @cute.jit
-def produce(scheduler: Scheduler, loader: Loader | ThreadLoader) -> None:
+def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -> None:
     # Programmatic dependent launch: all up to the wait overlaps the end of the kernel before.
-    ahead = scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b
-    whole_tiles = Int32(scheduler.whole_count())
-    if whole_tiles > 0:
-        loader.prefetch(_whole(scheduler, 0), ahead)
-    elif cutlass.const_expr(scheduler.config.split == "stream"):
-        loader.prefetch(_shared(scheduler, 0), ahead)
+    if cutlass.const_expr(scheduler.spec.signature.groups is None):
+        ahead = scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b
+        if scheduler.whole_count() > 0:
+            loader.prefetch(_whole(scheduler, 0), ahead)
+        elif cutlass.const_expr(scheduler.spec.config.split == "stream"):
+            loader.prefetch(_shared(scheduler, 0), ahead)
     cute.arch.griddepcontrol_wait()  # that kernel may still be writing our operands
     cute.arch.griddepcontrol_launch_dependents()
 
     position = Uint32(0)
-    for item in cutlass.range(whole_tiles, unroll=1):
+    for item in cutlass.range(Int32(scheduler.whole_count()), unroll=1):
         work = _whole(scheduler, item)
         loader.load(work, position)
         position += work.steps
-    if cutlass.const_expr(scheduler.config.split == "stream"):
+    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
         for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
             work = _shared(scheduler, item)
             loader.load(work, position)
@@ -51,7 +52,7 @@ def consume_together(
     thread: Int32,
 ) -> None:
     """Cooperative consumers: each takes its own rows of every tile."""
-    position = Uint32(0)
+    position, first_row = Uint32(0), epilogue.chunks.first_row()
     whole_tiles = Int32(scheduler.whole_count())
     for item in cutlass.range(whole_tiles, unroll=1):
         work = _whole(scheduler, item)
@@ -60,19 +61,25 @@ def consume_together(
         multiplier.proceed(position, 1, lead)
         if item > 0:
             epilogue.flush(_whole(scheduler, item - 1))
-        bias = epilogue.prepare(work)
-        multiplier.proceed(position, lead, work.steps)
-        multiplier.end(position, work.steps)
-        epilogue.finish(work, multiplier.acc, bias, done=item)
+        fetched = epilogue.prepare(work)
+        needed = _needed_steps(work, first_row, lead)
+        multiplier.proceed(position, lead, needed)
+        multiplier.end(position, needed)
+        multiplier.pass_by(position, needed, work.steps)
+        epilogue.finish(work, multiplier.acc, fetched, done=item)
         position += work.steps
     if whole_tiles > 0:
         epilogue.flush(_whole(scheduler, whole_tiles - 1))
 
-    if cutlass.const_expr(scheduler.config.split == "stream"):
+    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
         for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
             work = _shared(scheduler, item)
-            multiplier.multiply(position, work.steps)
-            stream_k.store_partial(multiplier.spec, workspace, work, multiplier.acc, thread)
+            needed = _needed_steps(work, first_row, 1)
+            multiplier.multiply(position, needed)
+            multiplier.pass_by(position, needed, work.steps)
+            if work.top + first_row < work.bottom:
+                tile = stream_k.workspace_tile(scheduler, workspace, work.slot)
+                store_sums(multiplier.spec, multiplier.acc, tile, thread)
             position += work.steps
     epilogue.drain()
 
@@ -89,7 +96,7 @@ def consume_in_turns(
     for item in cutlass.range(consumer, count, 2, unroll=1):
         work = _whole(scheduler, item)
         position = Uint32(item) * work.steps
-        bias = epilogue.prepare(work)
+        fetched = epilogue.prepare(work)
         if item > 0:
             # A phase tells only odd laps from even: a consumer that ran two laps ahead of the
             # other would take the other's stages for its own.
@@ -99,7 +106,7 @@ def consume_in_turns(
         if item + 1 < count:
             pass_turn(consumer)
         multiplier.end(position, work.steps)
-        epilogue.finish(work, multiplier.acc, bias, done=item // 2)
+        epilogue.finish(work, multiplier.acc, fetched, done=item // 2)
     epilogue.drain()
 
 
@@ -113,13 +120,13 @@ def consume_split(
 
 
 def _whole(scheduler: Scheduler, item: Int32 | int) -> Work:
-    return _signed(scheduler.whole(Uint32(item)))
+    return signed(scheduler.whole(Uint32(item)))
 
 
 def _shared(scheduler: Scheduler, item: Int32 | int) -> Work:
-    return _signed(scheduler.shared(Uint32(item)))
+    return signed(scheduler.shared(Uint32(item)))
 
 
-def _signed(work: Work) -> Work:
-    """The scheduler counts in Uint32, and CuTe's coordinates are Int32."""
-    return Work(*(tuple(map(Int32, x)) if isinstance(x, tuple) else Int32(x) for x in work))
+def _needed_steps(work: Work, first_row: Int32, least: Int32 | int) -> Int32:
+    """A consumer whose rows are all beyond the edge does no more than its loops' `least`."""
+    return select(work.top + first_row < work.bottom, work.steps, least)

@@ -7,8 +7,10 @@ the tests, on Python's ints.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cutlass import Int32
+
 from cutegemm.planning.schedule import Schedule
-from cutegemm.planning.spec import KernelConfig
+from cutegemm.planning.spec import KernelSpec
 
 Int = Any  # a Python int, or the DSL's Uint32
 
@@ -16,13 +18,28 @@ Int = Any  # a Python int, or the DSL's Uint32
 class Work(NamedTuple):
     """Steps `first_step` to `first_step + steps` of one block's tile."""
 
-    m: Int
-    n: Int
+    top: Int  # the tile's first row and column in the output
+    left: Int
+    bottom: Int  # the rows from here on are beyond the matrix, or beyond the tile's group
     batch: tuple[Int, Int]
     first_step: Int
     steps: Int
     rotation: Int  # the loads start this far into the steps, and wrap round
     slot: Int  # where in the workspace a shared tile's partial sums go
+    depth: tuple[Int, Int] | None = None  # where the tile's group starts and ends along K
+
+    def k_tile(self, step: Int) -> Int:
+        turned = step + self.rotation
+        return self.first_step + select(turned < self.steps, turned, turned - self.steps)
+
+
+def signed(value: Any) -> Any:
+    """Work as the GPU needs it: the scheduler counts in Uint32, and coordinates are Int32."""
+    if isinstance(value, tuple):
+        return (
+            Work._make(map(signed, value)) if isinstance(value, Work) else tuple(map(signed, value))
+        )
+    return None if value is None else Int32(value)
 
 
 def select(condition: Any, if_true: Int, if_false: Int) -> Int:
@@ -73,21 +90,31 @@ def slots_of(schedule: Schedule, shared_tile: Int) -> tuple[Int, Int]:
 class Scheduler:
     """The work of block `rank` in cluster `worker`: its whole tiles, then its shared ones."""
 
-    config: KernelConfig
+    spec: KernelSpec
     schedule: Schedule
+    rows: Int  # of the output
     worker: Int
     rank: Int
 
     def whole_count(self) -> Int:
-        workers = self.schedule.workers
-        return workers.divmod(self.schedule.whole_tiles + workers.value - 1 - self.worker)[0]
+        return self._own(self.schedule.whole_tiles)
 
     def whole(self, item: Int) -> Work:
         schedule = self.schedule
         first, end = 0, schedule.steps.value
-        if self.config.split == "cluster":
+        if self.spec.config.split == "cluster":
             first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
-        return self._work(self.worker + item * schedule.workers.value, first, end, 0, 0)
+        tile = locate(schedule, self.worker + item * schedule.workers.value)
+        rotation = 0
+        if self.spec.config.can_multicast:
+            rotation = schedule.steps.divmod(
+                tile[0] * schedule.stagger_m + tile[1] * schedule.stagger_n
+            )[1]
+        return self._work(tile, first, end, rotation, 0)
+
+    def tile(self, index: Int) -> Work:
+        """This block's part of a tile, whoever computes it."""
+        return self._work(locate(self.schedule, index), 0, self.schedule.steps.value, 0, 0)
 
     def shared_count(self) -> Int:
         start, stop = self._share()
@@ -109,13 +136,35 @@ class Scheduler:
         length = end - first
         rotation = (length - first % length) % length * (end < steps)
         slot = self.worker + shared_tile  # along K one or both grow, so no two are equal
-        return self._work(self.schedule.whole_tiles + shared_tile, first, end, rotation, slot)
+        tile = locate(self.schedule, self.schedule.whole_tiles + shared_tile)
+        return self._work(tile, first, end, rotation, slot)
+
+    def cluster(self) -> tuple[Int, Int, Int, Int]:
+        """This block's row and column in its cluster, and how many the cluster has of each."""
+        if not self.spec.config.can_multicast:
+            return 0, 0, 1, 1
+        column, row = self.schedule.cluster_m.divmod(self.rank)
+        return row, column, self.schedule.cluster_m.value, self.schedule.cluster_n
+
+    def sharers_of(self, operand: int) -> tuple[Int, Int, Int]:
+        """The blocks in a row of the cluster share a's tile, and those in a column b's.
+
+        Returns which of them this block is, how many they are, and the mask of their ranks.
+        """
+        row, column, rows, columns = self.cluster()
+        if operand == 0:
+            return column, columns, sum((j < columns) * (1 << rows * j + row) for j in range(4))
+        return row, rows, (1 << rows) - 1 << rows * column
+
+    def _own(self, tiles: Int) -> Int:
+        workers = self.schedule.workers
+        return workers.divmod(tiles + workers.value - 1 - self.worker)[0]
 
     def _share(self) -> tuple[Int, Int]:
         return share_start(self.schedule, self.worker), share_start(self.schedule, self.worker + 1)
 
-    def _work(self, tile: Int, first: Int, end: Int, rotation: Int, slot: Int) -> Work:
-        rows, columns = self.config.cluster_m, self.config.cluster_n
-        m, n, batch = locate(self.schedule, tile)
-        m, n = m * rows + self.rank % rows, n * columns + self.rank // rows % columns
-        return Work(m, n, batch, first, end - first, rotation, slot)
+    def _work(self, tile: tuple, first: Int, end: Int, rotation: Int, slot: Int) -> Work:
+        (m, n, batch), (row, column, rows, columns) = tile, self.cluster()
+        top = (m * rows + row) * self.spec.config.tile_m
+        left = (n * columns + column) * self.spec.columns
+        return Work(top, left, self.rows, batch, first, end - first, rotation, slot)

@@ -8,12 +8,12 @@ block waits for another, and there is no counter to clear or to share between st
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Int32, Int64, Uint32
 
 from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.arguments import sum_type
 from cutegemm.kernels.fusion import RUN, Fusion, Terms, aligned
-from cutegemm.kernels.mainloop import store_sums
-from cutegemm.kernels.scheduler import Work, locate, slots_of
+from cutegemm.kernels.scheduler import Scheduler, signed, slots_of
 from cutegemm.planning.schedule import Schedule
 from cutegemm.planning.spec import KernelSpec
 
@@ -21,21 +21,14 @@ THREADS = 128
 SLOTS_IN_FLIGHT = 16
 
 
-def workspace_slot(spec: KernelSpec, workspace: Int64, slot: Int32) -> cute.Tensor:
-    """A cluster's tile of float32 sums, row-major."""
-    rows, columns = spec.config.cluster_tile
-    address = workspace + Int64(slot) * (4 * rows * columns)
-    pointer = cute.make_ptr(Float32, address, cute.AddressSpace.gmem, assumed_align=16)
+def workspace_tile(scheduler: Scheduler, workspace: Int64, slot: Int32) -> cute.Tensor:
+    """A block's tile of sums, row-major. The workspace is (TILE, SLOT, RANK)."""
+    spec, schedule = scheduler.spec, scheduler.schedule
+    rows, columns = spec.config.tile_m, spec.config.tile_n
+    index = Int32(scheduler.rank * (schedule.sharers.value + schedule.shared_tiles - 1)) + slot
+    address = workspace + Int64(index) * (4 * rows * columns)
+    pointer = cute.make_ptr(sum_type(spec), address, cute.AddressSpace.gmem, assumed_align=16)
     return cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(columns, 1)))
-
-
-def store_partial(
-    spec: KernelSpec, workspace: Int64, work: Work, acc: cute.Tensor, thread: Int32
-) -> None:
-    config = spec.config
-    place = (work.m % config.cluster_m, work.n % config.cluster_n)
-    slot = workspace_slot(spec, workspace, work.slot)
-    store_sums(spec, acc, cute.local_tile(slot, (config.tile_m, config.tile_n), place), thread)
 
 
 @cute.jit
@@ -47,11 +40,11 @@ def launch_reduction(
     workspace: Int64,
     stream: cuda.CUstream,
 ) -> None:
-    rows, columns = spec.config.cluster_tile
+    blocks = spec.config.tile_m * spec.config.tile_n // (RUN * THREADS)
     shared_tiles = Int32(schedule.shared_tiles)
     if shared_tiles > 0:
         reduce_partials(spec, activation, terms, schedule, workspace).launch(
-            grid=(rows * columns // (RUN * THREADS), shared_tiles, 1),
+            grid=(blocks, shared_tiles, Int32(schedule.cluster_m.value * schedule.cluster_n)),
             block=(THREADS, 1, 1),
             min_blocks_per_mp=4,  # or ptxas saves registers by keeping fewer loads in flight
             preferred_smem_carveout=100,  # as in the main kernel, so that the two can share an SM
@@ -70,29 +63,29 @@ def reduce_partials(
 ) -> None:
     """A thread finishes one run of outputs."""
     fusion = Fusion(spec.signature, activation, terms)
-    rows, columns = spec.config.cluster_tile
-    block, shared_tile, _ = cute.arch.block_idx()
+    rows, columns = spec.config.tile_m, spec.config.tile_n
+    block, shared_tile, rank = cute.arch.block_idx()
     element = (block * THREADS + cute.arch.thread_idx()[0]) * RUN
-    tile_m, tile_n, batch = locate(schedule, schedule.whole_tiles + Uint32(shared_tile))
-    m, n = Int32(tile_m) * rows + element // columns, Int32(tile_n) * columns + element % columns
-    matrix = (Int32(batch[0]), Int32(batch[1]))
+    scheduler = Scheduler(spec, schedule, terms.outs[0].shape[0], Uint32(0), Uint32(rank))
+    work = signed(scheduler.tile(schedule.whole_tiles + Uint32(shared_tile)))
+    m, n = work.top + element // columns, work.left + element % columns
     first, end = slots_of(schedule, Uint32(shared_tile))
 
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()  # no sum is read before the main kernel has written them all
-    if m < terms.out.shape[0] and n < terms.out.shape[1]:
+    if m < work.bottom and n < terms.outs[0].shape[1]:
         run = fusion.run(m, n)
-        addends = fusion.gather(run, matrix)
-        sums = cute.make_rmem_tensor(RUN, Float32)
-        sums.fill(0.0)
-        parts = cute.make_rmem_tensor((RUN, SLOTS_IN_FLIGHT), Float32)
+        addends = fusion.gather(run, work.batch)
+        sums = cute.make_rmem_tensor(RUN, sum_type(spec))
+        sums.fill(0)
+        parts = cute.make_rmem_tensor((RUN, SLOTS_IN_FLIGHT), sum_type(spec))
         for slot in cutlass.range(Int32(first), Int32(end), SLOTS_IN_FLIGHT, unroll=1):
-            parts.fill(0.0)
-            start = workspace_slot(spec, workspace, slot).iterator + element
+            parts.fill(0)
+            start = workspace_tile(scheduler, workspace, slot).iterator + element
             for i in cutlass.range_constexpr(SLOTS_IN_FLIGHT):
                 if slot + i < Int32(end):
                     part = cute.make_tensor(aligned(start + i * rows * columns, 4 * RUN), RUN)
                     cute.autovec_copy(part, parts[None, i])
             for i in cutlass.range_constexpr(SLOTS_IN_FLIGHT):
                 sums.store(sums.load() + parts[None, i].load())
-        fusion.store_run(fusion.apply(sums, *addends), run, matrix)
+        fusion.store_run(fusion.apply([sums], addends), run, work)

@@ -1,6 +1,6 @@
 """The epilogue for an output, a c or a bias that TMA cannot address, such as a row of 50257.
 
-A warp turns each chunk of float32 sums round in shared memory, so that a lane holds one column.
+A warp turns each chunk of sums round in shared memory, so that a lane holds one column.
 The warp's loads and stores then run along a row, and coalesce whatever its alignment.
 """
 
@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
+from cutegemm.kernels.arguments import sum_type
 from cutegemm.kernels.chunks import Chunks, allocate_own
 from cutegemm.kernels.fusion import Fusion
 from cutegemm.kernels.scheduler import Work
-from cutegemm.planning.spec import WARP_ROWS, KernelSpec
+from cutegemm.planning.config import WARP_ROWS
+from cutegemm.planning.spec import KernelSpec
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,17 @@ class StridedEpilogue:
     spec: KernelSpec
     fusion: Fusion
     chunks: Chunks
-    sChunk: cute.Tensor  # (16, 32), its rows padded against bank conflicts
+    sChunk: cute.Tensor  # (16, 32, PART), its rows padded against bank conflicts
 
     @staticmethod
     def create(
         spec: KernelSpec, fusion: Fusion, shared: SmemAllocator, warp_index: Int32
     ) -> "StridedEpilogue":
-        chunks, size = Chunks(spec, warp_index), spec.chunk_bytes // 4
-        buffer = allocate_own(shared, Float32, size, warp_index, 4 * spec.config.consumers, 16)
-        layout = cute.make_layout(chunks.shape, stride=(size // WARP_ROWS, 1))
-        return StridedEpilogue(spec, fusion, chunks, cute.make_tensor(buffer, layout))
+        chunks, size, parts = Chunks(spec, warp_index), spec.chunk_bytes // 4, spec.signature.parts
+        warps = 4 * spec.config.consumers
+        memory = allocate_own(shared, sum_type(spec), size * parts, warp_index, warps, 16)
+        layout = cute.make_layout((*chunks.shape, parts), stride=(size // WARP_ROWS, 1, size))
+        return StridedEpilogue(spec, fusion, chunks, cute.make_tensor(memory, layout))
 
     def prepare(self, work: Work) -> None:
         pass
@@ -44,10 +47,8 @@ class StridedEpilogue:
         for chunk in cutlass.range(self.spec.chunks, unroll=1):
             for candidate in cutlass.range_constexpr(self.spec.chunks):
                 if chunk == candidate:
-                    cute.autovec_copy(
-                        self.chunks.nth(acc, candidate), self.chunks.mine(self.sChunk)
-                    )
-            self._finish_chunk(*self.chunks.place(work, chunk))
+                    self._stage(self.chunks.sums(acc, candidate))
+            self._finish_chunk(work, *self.chunks.origin(work, chunk)[:2])
 
     def flush(self, work: Work) -> None:
         pass
@@ -55,22 +56,28 @@ class StridedEpilogue:
     def drain(self) -> None:
         pass
 
-    @cute.jit
-    def _finish_chunk(self, row: Int32, column: Int32, batch: tuple) -> None:
-        n = column * self.spec.chunk_n + cute.arch.lane_idx()
-        cute.arch.sync_warp()  # no lane reads its column before the others have written it
-        if cutlass.const_expr(self.spec.signature.gathers):
-            # Each gathered element takes an address too, and 16 rows' worth would spill.
-            for half in cutlass.range(2, unroll=1):
-                self._finish_rows(row, n, batch, WARP_ROWS // 2, half)
-        else:
-            self._finish_rows(row, n, batch, WARP_ROWS, 0)
+    def _stage(self, sums: list[cute.Tensor]) -> None:
+        for part, fragment in enumerate(sums):
+            cute.autovec_copy(fragment, self.chunks.mine(self.sChunk[None, None, part]))
 
-    def _finish_rows(self, row: Int32, n: Int32, batch: tuple, count: int, part: Int32) -> None:
-        sums = cute.make_rmem_tensor(count, Float32)
-        sColumn = self.sChunk[None, cute.arch.lane_idx()]
-        cute.autovec_copy(cute.local_tile(sColumn, (count,), (part,)), sums)
+    @cute.jit
+    def _finish_chunk(self, work: Work, top: Int32, left: Int32) -> None:
+        n, signature = left + cute.arch.lane_idx(), self.spec.signature
+        cute.arch.sync_warp()  # no lane reads its column before the others have written it
+        if cutlass.const_expr(signature.gathers or signature.gated or signature.keeps):
+            # Each further element takes an address too, and 16 rows' worth would spill.
+            for half in cutlass.range(2, unroll=1):
+                self._finish_rows(work, top, n, WARP_ROWS // 2, half)
+        else:
+            self._finish_rows(work, top, n, WARP_ROWS, 0)
+
+    def _finish_rows(self, work: Work, top: Int32, n: Int32, count: int, which: Int32) -> None:
+        sums = []
+        for part in range(self.spec.signature.parts):
+            sColumn = self.sChunk[None, cute.arch.lane_idx(), part]
+            sums.append(cute.make_rmem_tensor(count, sColumn.element_type))
+            cute.autovec_copy(cute.local_tile(sColumn, (count,), (which,)), sums[-1])
         cute.arch.sync_warp()  # no lane writes the next chunk before all have read this one
-        places = [(row * WARP_ROWS + part * count + i, n) for i in range(count)]
-        values = self.fusion.apply(sums, *self.fusion.gather(places, batch))
-        self.fusion.scatter(values, places, batch)
+        places = [(top + which * count + i, n) for i in range(count)]
+        values = self.fusion.apply(sums, self.fusion.gather(places, work.batch))
+        self.fusion.scatter(values, places, work)

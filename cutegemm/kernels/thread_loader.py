@@ -13,29 +13,30 @@ from cutlass import Int32, Uint32
 from cutegemm.kernels.loader import OperandMaps
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Work
-from cutegemm.kernels.tma import TmaTiles
+from cutegemm.kernels.tma import Boxes, Origin, Slot
+from cutegemm.planning.config import WARPGROUP
 from cutegemm.planning.schedule import CachePolicies
-from cutegemm.planning.spec import WARPGROUP, KernelSpec
 
 COLUMN = 64  # threads side by side along the major mode
 
 
 @dataclass(frozen=True)
 class ThreadTiles:
-    """`TmaTiles.load`, done by threads."""
+    """What TMA would do for a whole tile, done by threads."""
 
     mX: cute.Tensor  # (ROWS, K, INNER_BATCH, OUTER_BATCH)
     sX: cute.Tensor  # (ROWS, K, STAGE), swizzled
     k_major: bool
 
     @cute.jit
-    def load(self, tile: tuple, stage: Int32) -> None:
+    def load(self, origin: Origin, stage: Int32) -> None:
         shape = (cute.size(self.sX, mode=[0]), cute.size(self.sX, mode=[1]))
-        matrix = self.mX[(None, None, *tile[2])]
-        tXgX = self._mine(cute.local_tile(matrix, shape, tile[:2]), shape)
+        matrix = self.mX[(None, None, *origin.batch)]
+        tile = cute.local_tile(cute.domain_offset(origin[:2], matrix), shape, (0, 0))
+        tXgX = self._mine(tile, shape)
         tXsX = self._mine(self.sX[None, None, stage], shape)
         places = self._mine(cute.make_identity_tensor(shape), shape)
-        room = tuple(matrix.shape[mode] - tile[mode] * shape[mode] for mode in (0, 1))
+        room = tuple(matrix.shape[mode] - origin[mode] for mode in (0, 1))
 
         # All the loads are under way before the first store has to wait for one.
         values = cute.make_rmem_tensor(cute.size(tXsX), self.sX.element_type)
@@ -66,19 +67,20 @@ class ThreadLoader:
     """Has the methods of `Loader`. An operand that is aligned still comes by TMA."""
 
     ring: Ring
-    a: ThreadTiles | TmaTiles
-    b: ThreadTiles | TmaTiles
+    a: ThreadTiles | Boxes
+    b: ThreadTiles | Boxes
 
     @staticmethod
     def create(
-        spec: KernelSpec, ring: Ring, operands: tuple, stages: tuple, policies: CachePolicies
+        ring: Ring, operands: tuple, stages: tuple, policies: CachePolicies
     ) -> "ThreadLoader":
-        majors = (spec.signature.a_major, spec.signature.b_major)
         a, b = (
-            operand.whole.tiles(sX, policy)
+            operand.slices.boxes(panels, memory, panels.lines, policy)
             if isinstance(operand, OperandMaps)
-            else ThreadTiles(operand, sX, k_major=major == "k")
-            for operand, sX, policy, major in zip(operands, stages, policies, majors, strict=False)
+            else ThreadTiles(operand, panels.at(memory), k_major=panels.major == 1)
+            for (operand,), (panels, memory), policy in zip(
+                operands, stages, policies, strict=False
+            )
         )
         return ThreadLoader(ring, a, b)
 
@@ -95,18 +97,26 @@ class ThreadLoader:
             self._load_by_threads(work, step, position + step)
 
     def _load_by_tma(self, work: Work, step: Int32, position: Uint32) -> None:
-        loads = [(x, tile) for x, tile in self._tiles(work, step) if isinstance(x, TmaTiles)]
-        tma_bytes = sum(cute.size(operand.box) * operand.element_bytes for operand, _ in loads)
-        barrier = self.ring.expect_loads(position, tma_bytes)
-        for operand, tile in loads:
-            operand.load(tile, self.ring.stage(position), barrier)
+        loads = [(x, origin) for x, origin in self._tiles(work, step) if isinstance(x, Boxes)]
+        tile_bytes = (2 * x.panels.shape[0] * x.panels.shape[1] for x, _ in loads)
+        with cute.arch.elect_one():
+            barrier = self.ring.expect_loads(self.ring.stage(position), sum(tile_bytes))
+            for boxes, origin in loads:
+                _, shape, major, width = boxes.panels
+                for panel in range(shape[major] // width):
+                    row, k = (origin[mode] + panel * width * (mode == major) for mode in (0, 1))
+                    slot = Slot(self.ring.stage(position), panel)
+                    boxes.load(Origin(row, k, work.batch), slot, barrier)
 
     def _load_by_threads(self, work: Work, step: Int32, position: Uint32) -> None:
-        for operand, tile in self._tiles(work, step):
+        for operand, origin in self._tiles(work, step):
             if isinstance(operand, ThreadTiles):
-                operand.load(tile, self.ring.stage(position))
+                operand.load(origin, self.ring.stage(position))
         self.ring.publish_stores(position)
 
     def _tiles(self, work: Work, step: Int32) -> list[tuple]:
-        k = work.first_step + step
-        return [(self.a, (work.m, k, work.batch)), (self.b, (work.n, k, work.batch))]
+        k = work.k_tile(step) * self.ring.spec.config.tile_k
+        return [
+            (self.a, Origin(work.top, k, work.batch)),
+            (self.b, Origin(work.left, k, work.batch)),
+        ]

@@ -1,114 +1,192 @@
-"""Tensors as TMA sees them: a descriptor, swizzled buffers in shared memory, and tiles."""
+"""Tensors as TMA sees them: a descriptor, swizzled buffers in shared memory, and boxes.
+
+A buffer is a row of panels, each as wide as the swizzle along the major mode. A panel is a
+stack of lines, and one copy moves a box: some lines of one panel.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int16, Int32, Int64, Numeric
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass import Int8, Int16, Int32, Int64, Numeric
+from cutlass.cute.nvgpu import warpgroup
+from cutlass.experimental import cuda, primitives
 
+from cutegemm.planning.problem import TMA_ALIGNMENT
 from cutegemm.planning.schedule import EVICT_NORMAL
 
-
-def swizzled(dtype: type[Numeric], shape: tuple[int, int, int], major: int) -> cute.ComposedLayout:
-    """(ROWS, COLUMNS, BUFFER), with mode `major` contiguous, in the widest swizzle that fits."""
-    width = math.gcd(shape[major] * dtype.width // 8, 128)
-    kind = warpgroup.SmemLayoutAtomKind[f"{'K' if major else 'MN'}_SW{width}"]
-    atom = warpgroup.make_smem_layout_atom(kind, dtype)
-    return cute.tile_to_shape(atom, shape, order=(0, 1, 2) if major else (1, 0, 2))
+WINDOW = 2**30
 
 
-def buffers_at(pointer: cute.Pointer, layout: cute.ComposedLayout) -> cute.Tensor:
-    """The hardware swizzles addresses, not offsets, so the swizzle goes on the pointer."""
-    return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
+class Panels(NamedTuple):
+    """The form of a set of buffers."""
 
+    dtype: type[Numeric]
+    shape: tuple[int, int, int]  # (ROWS, COLUMNS, BUFFER)
+    major: int  # the contiguous mode, in the buffers as in global memory
+    width: int
 
-class TensorMap(NamedTuple):
-    """Made on the host, and passed to the kernel by value."""
+    @property
+    def lines(self) -> int:
+        return self.shape[1 - self.major]
 
-    atom: cute.CopyAtom
-    coordinates: cute.Tensor  # (ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH)
-    box: cute.Layout  # of the shape that one copy moves
+    @property
+    def swizzle_bytes(self) -> int:
+        """0 for a width that no swizzle has."""
+        return self.width * self.dtype.width // 8 if self.width.bit_count() == 1 else 0
 
-    @staticmethod
-    def to_load(
-        tensor: cute.Tensor, layout: cute.ComposedLayout, slices: int = 1, multicast: bool = False
-    ) -> "TensorMap":
-        """With several `slices`, that many blocks each load one of every tile."""
-        if multicast:
-            return TensorMap._of(cpasync.CopyBulkTensorTileG2SMulticastOp(), tensor, layout, slices)
-        return TensorMap._of(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, slices)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    @staticmethod
-    def to_store(tensor: cute.Tensor, layout: cute.ComposedLayout) -> "TensorMap":
-        return TensorMap._of(cpasync.CopyBulkTensorTileS2GOp(), tensor, layout, 1)
-
-    @staticmethod
-    def _of(op: Any, tensor: cute.Tensor, layout: cute.ComposedLayout, slices: int) -> "TensorMap":
-        box = cute.size(layout, mode=[0]), cute.size(layout, mode=[1])
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, box, slices)
-        return TensorMap(atom, coordinates, cute.make_layout(box))
-
-    def prefetch_descriptor(self) -> None:
-        cpasync.prefetch_descriptor(self.atom)
-
-    def tiles(
-        self,
-        buffers: cute.Tensor,
-        policy: Int64,
-        receivers: Int16 | None = None,
-        slice_: Int32 | int = 0,
-        slices: int = 1,
-    ) -> "TmaTiles":
-        """`receivers` masks the ranks of the blocks that a multicast goes to."""
-        box = self.box.shape
-        tiles = cute.group_modes(cute.flat_divide(self.coordinates, box), 4, 6)
-        tXsX, tXgX = cpasync.tma_partition(
-            self.atom,
-            slice_,
-            cute.make_layout(slices),
-            cute.group_modes(cute.flat_divide(buffers, box), 0, 2),
-            cute.group_modes(tiles, 0, 2),
-        )
-        options = {"cache_policy": policy} | (
-            {} if receivers is None else {"mcast_mask": receivers}
-        )
-        return TmaTiles(self.atom, box, tXsX, tXgX, options)
+    def at(self, pointer: cute.Pointer) -> cute.Tensor:
+        order = (0, 1, 2) if self.major else (1, 0, 2)
+        if not self.swizzle_bytes:
+            return cute.make_tensor(pointer, cute.make_ordered_layout(self.shape, (1, 0, 2)))
+        kind = warpgroup.SmemLayoutAtomKind[f"{'K' if self.major else 'MN'}_SW{self.swizzle_bytes}"]
+        atom = warpgroup.make_smem_layout_atom(kind, self.dtype)
+        layout = cute.tile_to_shape(atom, self.shape, order)
+        # The hardware swizzles addresses, not offsets, so the swizzle goes on the pointer.
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
 
 
 @dataclass(frozen=True)
-class TmaTiles:
-    """Moves a tile, named (row, column, batch), between global memory and a buffer.
+class TensorMap:
+    """Made on the host, and passed to the kernel by value.
 
-    A whole warp makes each call, and the DSL elects the lane. A load fills what lies outside the
-    tensor with zeros and a store drops it, so ragged edges need no code. But a store drops only
-    whole units of 16 bytes: a row has to end on one.
+    TMA clips a box only at the tensor's edge. To clip at a group's end, a `windowed` map sees
+    WINDOW lines that end there. Its inner batch mode steps that many lines back, by an offset that
+    wraps round 64 bits, and its outer one slides the window down, a line at a time. The idea is
+    that of Triton's ragged descriptors. A base address before the tensor would be simpler, but a
+    load faults if that address is not mapped.
     """
 
-    atom: cute.CopyAtom
-    box: tuple[int, int]
-    tXsX: cute.Tensor  # (TMA, ROW, COLUMN, BUFFER): a buffer may hold several tiles
-    tXgX: cute.Tensor  # (TMA, ROW, COLUMN, BATCH)
-    options: dict[str, Any]
+    handle: cuda.TensorMap
+    windowed: bool
 
-    @property
-    def element_bytes(self) -> int:
-        return self.tXsX.element_type.width // 8
+    @staticmethod
+    def of(
+        tensor: cute.Tensor,
+        panels: Panels,
+        lines: Int32 | int,
+        windowed: bool = False,
+        promo: Any = 2,
+    ) -> "TensorMap":
+        """`tensor` is (ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH), and a box has `lines` lines."""
+        modes, item_bytes = (panels.major, 1 - panels.major, 2, 3), panels.dtype.width // 8
+        extents = [tensor.shape[mode] for mode in modes]
+        strides = [Int64(tensor.stride[mode]) * item_bytes for mode in modes[1:]]
+        if windowed:
+            extents[1:] = WINDOW, WINDOW + 1, extents[1] + 1
+            strides[1:] = 2**64 // WINDOW - strides[0], strides[0]
+        swizzle = f"s{panels.swizzle_bytes}b" if panels.swizzle_bytes else "none"
+        handle = cuda.create_tensor_map_tiled(
+            tensor.iterator.toint(),
+            panels.dtype,
+            [Int64(extent) for extent in extents],
+            [stride // TMA_ALIGNMENT for stride in strides],
+            [panels.width, lines, 1, 1],
+            swizzle=cuda.TensorMapSwizzle[swizzle],
+            l2_promotion=promo,
+        )
+        return TensorMap(replace(handle, box_dims=()), windowed)
+
+    def prefetch_descriptor(self) -> None:
+        primitives.prefetch_tensormap(self.handle.get_ptr())
+
+    def boxes(
+        self, panels: Panels, memory: cute.Pointer, lines: Int32 | int, policy: Int64
+    ) -> "Boxes":
+        return Boxes(self, panels, memory, lines, policy)
+
+    # The DSL's protocol for a kernel's argument. TMA reads this one where the launch has put it.
+    def __extract_mlir_values__(self) -> list:
+        return [self.handle.value]
+
+    def __new_from_mlir_values__(self, values: list) -> "TensorMap":
+        return replace(self, handle=replace(self.handle, value=values[0]))
+
+    def __extract_mlir_attributes__(self) -> list:
+        return cutlass.grid_constant.__extract_mlir_attributes__()
+
+
+class Origin(NamedTuple):
+    """A box's first element in global memory."""
+
+    row: Int32
+    column: Int32
+    batch: tuple
+    end: Int32 | None = None  # with a windowed map, the first line that is left out
+
+
+class Slot(NamedTuple):
+    """Its place in shared memory."""
+
+    buffer: Int32 | int
+    panel: int = 0
+    line: Int32 | int = 0
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """One lane makes each call.
+
+    A load fills what lies outside the tensor with zeros and a store drops it, so ragged edges
+    need no code. But a store drops only whole units of 16 bytes: a row has to end on one.
+    """
+
+    tensor_map: cutlass.Constexpr[TensorMap]
+    panels: cutlass.Constexpr[Panels]
+    memory: cute.Pointer
+    lines: Int32 | int
+    policy: Int64
 
     def load(
-        self, tile: tuple, buffer: Int32 | int, barrier: cute.Pointer, within: tuple = (0, 0)
+        self, origin: Origin, slot: Slot, barrier: cute.Pointer, receivers: Int16 | None = None
     ) -> None:
-        source, target = self.tXgX[(None, *tile)], self.tXsX[(None, *within, buffer)]
-        cute.copy(self.atom, source, target, tma_bar_ptr=barrier, **self.options)
+        """`receivers` masks the ranks of the blocks that a multicast goes to."""
+        primitives.cp_async_bulk_tensor_shared_cluster_global(
+            self._address(slot, cute.AddressSpace.dsmem),
+            self.tensor_map.handle.get_ptr(),
+            self._coordinates(origin),
+            barrier.to_llvm_ptr(),
+            [],
+            multicast_mask=receivers,
+            l2_cache_hint=self.policy,
+        )
 
-    def prefetch(self, tile: tuple) -> None:
+    def prefetch(self, origin: Origin) -> None:
         """With a normal policy: lines that were first to go could be gone before their load."""
-        unused = cute.make_ptr(Int64, 0, cute.AddressSpace.smem)
-        options = self.options | {"cache_policy": Int64(EVICT_NORMAL), "tma_bar_ptr": unused}
-        cute.prefetch(self.atom.with_(**options), self.tXgX[(None, *tile)])
+        descriptor, coordinates = self.tensor_map.handle.get_ptr(), self._coordinates(origin)
+        primitives.cp_async_bulk_tensor_prefetch(
+            descriptor, coordinates, [], l2_cache_hint=Int64(EVICT_NORMAL)
+        )
 
-    def store(self, buffer: Int32 | int, tile: tuple) -> None:
-        source, target = self.tXsX[None, 0, 0, buffer], self.tXgX[(None, *tile)]
-        cute.copy(self.atom, source, target, **self.options)
-        cute.arch.cp_async_bulk_commit_group()
+    def store(self, slot: Slot, origin: Origin) -> None:
+        descriptor, coordinates = self.tensor_map.handle.get_ptr(), self._coordinates(origin)
+        primitives.cp_async_bulk_tensor_global_shared_cta(
+            descriptor,
+            self._address(slot, cute.AddressSpace.smem),
+            coordinates,
+            l2_cache_hint=self.policy,
+        )
+
+    def _address(self, slot: Slot, space: cute.AddressSpace) -> Any:
+        """A block's own shared memory has the same addresses in its cluster's."""
+        panels = self.panels
+        start = slot.buffer * (panels.size // panels.shape[2])
+        pointer = self.memory + start + (slot.panel * panels.lines + slot.line) * panels.width
+        return cute.make_ptr(Int8, pointer.toint(), space).to_llvm_ptr()
+
+    def _coordinates(self, origin: Origin) -> list[Int32]:
+        along, line, (inner, outer) = (
+            origin[self.panels.major],
+            origin[1 - self.panels.major],
+            origin.batch,
+        )
+        if self.tensor_map.windowed:
+            inside = cutlass.max(cutlass.min(origin.end - line, self.lines), 0)
+            line, inner, outer = WINDOW - inside, WINDOW, line + inside
+        return [Int32(each) for each in (along, line, inner, outer)]

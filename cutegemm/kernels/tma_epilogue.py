@@ -6,29 +6,27 @@ arrives by TMA, while the main loop still runs, in the buffer from which its res
 
 from dataclasses import dataclass
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import warp
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.arguments import DTYPES
 from cutegemm.kernels.chunks import Chunks, allocate_own
-from cutegemm.kernels.fusion import Fusion, gather
+from cutegemm.kernels.fusion import Addends, Fusion
 from cutegemm.kernels.named_barriers import sync_consumer
 from cutegemm.kernels.scheduler import Work
-from cutegemm.kernels.tma import TensorMap, TmaTiles, buffers_at, swizzled
+from cutegemm.kernels.tma import Boxes, Panels, Slot, TensorMap
+from cutegemm.kernels.vectors import TileVector
+from cutegemm.planning.config import WARP_ROWS
 from cutegemm.planning.schedule import EVICT_FIRST
-from cutegemm.planning.spec import WARP_ROWS, WARPGROUP, KernelSpec
+from cutegemm.planning.spec import KernelSpec
 
 
-def staging_layout(spec: KernelSpec) -> cute.ComposedLayout:
-    """One warp's (16, CHUNK_N, BUFFER)."""
+def staging_panels(spec: KernelSpec) -> Panels:
+    """One warp's. No swizzle is 48 wide, and stmatrix hardly minds."""
     shape = (WARP_ROWS, spec.chunk_n, spec.chunk_buffers)
-    if spec.chunk_n.bit_count() > 1:  # no swizzle is this wide, and stmatrix hardly minds
-        rows = cute.make_ordered_layout(shape, order=(1, 0, 2))
-        return cute.make_composed_layout(cute.make_swizzle(0, 4, 3), 0, rows)
-    return swizzled(DTYPES[spec.signature.out_dtype], shape, major=1)
+    return Panels(DTYPES[spec.signature.out_dtype], shape, major=1, width=spec.chunk_n)
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,9 @@ class TmaEpilogue:
     chunks: Chunks
     sChunk: cute.Tensor  # (16, CHUNK_N, BUFFER)
     barriers: cute.Pointer  # one a buffer: its chunk of c has landed
-    sBias: cute.Tensor | None  # (TILE_N), one for each consumer
-    out: TmaTiles
-    c: TmaTiles | None
+    vectors: tuple[TileVector | None, ...]  # the bias, and the scales of a and b
+    outs: tuple[Boxes, ...]
+    c: Boxes | None
     held: cute.Tensor | None  # results that wait in registers for a buffer
 
     @staticmethod
@@ -50,26 +48,30 @@ class TmaEpilogue:
         spec: KernelSpec,
         fusion: Fusion,
         shared: SmemAllocator,
-        maps: tuple[TensorMap, TensorMap | None],
+        maps: tuple[tuple[TensorMap, ...], TensorMap | None],
         policy: Int64,
         warp_index: Int32,
     ) -> "TmaEpilogue":
-        config, layout = spec.config, staging_layout(spec)
-        dtype, warps = DTYPES[spec.signature.out_dtype], 4 * config.consumers
-        buffers = allocate_own(shared, dtype, cute.cosize(layout), warp_index, warps, 1024)
-        sChunk = buffers_at(buffers, layout)
+        panels, warps, chunks = (
+            staging_panels(spec),
+            4 * spec.config.consumers,
+            Chunks(spec, warp_index),
+        )
+        memory = allocate_own(shared, panels.dtype, panels.size, warp_index, warps, 1024)
         barriers = allocate_own(shared, Int64, spec.chunk_buffers, warp_index, warps, 8)
-        sBias = None
-        if fusion.terms.bias is not None:
-            row = allocate_own(shared, Float32, config.tile_n, warp_index // 4, config.consumers, 8)
-            sBias = cute.make_tensor(row, config.tile_n)
-        out = maps[0].tiles(sChunk, policy)
-        c = maps[1] and maps[1].tiles(sChunk, Int64(EVICT_FIRST))
-        chunks = Chunks(spec, warp_index)
+        vectors = tuple(
+            None if tensor is None else TileVector.create(chunks, tensor, mode, shared)
+            for tensor, mode in zip(fusion.terms.addends[1:], (1, 0, 1), strict=True)
+        )
+        outs = tuple(each.boxes(panels, memory, WARP_ROWS, policy) for each in maps[0])
+        c = maps[1] and maps[1].boxes(panels, memory, WARP_ROWS, Int64(EVICT_FIRST))
         held = None
         if spec.held_chunks:
-            held = cute.make_rmem_tensor(spec.held_chunks * cute.size(chunks.shape) // 32, dtype)
-        return TmaEpilogue(spec, fusion, chunks, sChunk, barriers, sBias, out, c, held)
+            size = spec.held_chunks * cute.size(chunks.shape) // 32
+            held = cute.make_rmem_tensor(size, panels.dtype)
+        return TmaEpilogue(
+            spec, fusion, chunks, panels.at(memory), barriers, vectors, outs, c, held
+        )
 
     def initialise(self) -> None:
         if self.c is not None:
@@ -77,39 +79,41 @@ class TmaEpilogue:
                 for buffer in range(self.spec.chunk_buffers):
                     cute.arch.mbarrier_init(self.barriers + buffer, 1)
 
-    def prepare(self, work: Work) -> cute.Tensor | None:
-        """Start the loads that `finish` needs. Returns this thread's part of the bias."""
+    def prepare(self, work: Work) -> list[cute.Tensor]:
+        """Start the loads that `finish` needs. Returns this thread's part of each vector."""
         spec = self.spec
         if self.c is not None:
             self._wait_for_stores(pending=0)
-            for chunk in range(spec.chunk_buffers):
-                self._load_c(self.c, work, chunk)
-            for chunk in range(spec.chunk_buffers, spec.chunks):
-                self.c.prefetch(self.chunks.place(work, chunk))
-        if self.sBias is None:
-            return None
-        places = [(0, work.n * spec.config.tile_n + n) for n in self._bias_columns()]
-        return gather(self.fusion.terms.bias, places, work.batch)
+            with cute.arch.elect_one():
+                for chunk in range(spec.chunk_buffers):
+                    self._load_c(self.c, work, chunk)
+                for chunk in range(spec.chunk_buffers, spec.chunks):
+                    self.c.prefetch(self.chunks.origin(work, chunk))
+        return [vector.fetch(work) for vector in self.vectors if vector]
 
-    def finish(self, work: Work, acc: cute.Tensor, bias: cute.Tensor | None, done: Int32) -> None:
+    def finish(self, work: Work, acc: cute.Tensor, fetched: list[cute.Tensor], done: Int32) -> None:
         """`done` counts the tiles that this warp has finished before."""
         count, buffers = self.spec.chunks, self.spec.chunk_buffers
-        if self.sBias is not None:
-            self._share_bias(bias, self.sBias)
+        if fetched:
+            self._share_vectors(fetched)
         for chunk in range(count):
-            sums = self.chunks.nth(acc, chunk)
-            values = self.fusion.apply(sums, self._read_c(chunk, done), self._read_bias(chunk))
+            vectors = (vector and vector.read(chunk) for vector in self.vectors)
+            addends = Addends(self._read_c(chunk, done), *vectors)
+            values = self.fusion.apply(self.chunks.sums(acc, chunk), addends)
             if chunk >= count - self.spec.held_chunks:
-                self.chunks.nth(self.held, count - 1 - chunk).store(values.load())
+                self.chunks.nth(self.held, count - 1 - chunk).store(values[0].load())
                 continue
-            if self.c is None and (chunk == 0 or chunk >= buffers):
-                self._wait_for_stores(pending=buffers - 1 if chunk else 0)
-            self._store(values, work, chunk)
+            for output, fragment in enumerate(values):
+                turn = chunk * len(values) + output
+                if self.c is None and (turn == 0 or turn >= buffers):
+                    self._wait_for_stores(pending=buffers - 1 if turn else 0)
+                self._store(fragment, work, chunk, output)
             # Refill the buffer of the chunk before, whose store has had some time to read it.
             lag = min(1, buffers - 1)
             if self.c is not None and 0 <= chunk - lag < count - buffers:
                 self._wait_for_stores(pending=lag)
-                self._load_c(self.c, work, chunk - lag + buffers)
+                with cute.arch.elect_one():
+                    self._load_c(self.c, work, chunk - lag + buffers)
 
     def flush(self, work: Work) -> None:
         """Store the chunks that `finish` held back.
@@ -126,32 +130,17 @@ class TmaEpilogue:
         """Keeps the block, and its shared memory, alive until the last store has read it."""
         self._wait_for_stores(pending=0)
 
-    def _bias_columns(self) -> list[Int32]:
-        width, thread = self.spec.config.tile_n, cute.arch.thread_idx()[0] % WARPGROUP
-        return [cutlass.min(first + thread, width - 1) for first in range(0, width, WARPGROUP)]
-
-    def _share_bias(self, bias: cute.Tensor, sBias: cute.Tensor) -> None:
+    def _share_vectors(self, fetched: list[cute.Tensor]) -> None:
         consumer = self.chunks.warp_index // 4
-        sync_consumer(consumer)  # no warp still reads the last tile's bias
-        for i, n in enumerate(self._bias_columns()):
-            sBias[n] = Float32(bias[i])
-        sync_consumer(consumer)  # none reads this tile's before it is all there
+        sync_consumer(consumer)  # no warp still reads the last tile's
+        for vector, values in zip(filter(None, self.vectors), fetched, strict=True):
+            vector.share(values)
+        sync_consumer(consumer)  # none reads this tile's before they are all there
 
-    def _read_bias(self, chunk: int) -> cute.Tensor | None:
-        if self.sBias is None:
-            return None
-        start = self.sBias.iterator + chunk * self.spec.chunk_n % self.spec.config.tile_n
-        in_every_row = cute.make_layout(self.chunks.shape, stride=(0, 1))
-        tCsBias = self.chunks.mine(cute.make_tensor(start, in_every_row))
-        bias = cute.make_rmem_tensor(tCsBias.shape, Float32)
-        cute.autovec_copy(tCsBias, bias)
-        return bias
-
-    def _load_c(self, c: TmaTiles, work: Work, chunk: int) -> None:
+    def _load_c(self, c: Boxes, work: Work, chunk: int) -> None:
         buffer = chunk % self.spec.chunk_buffers
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.barriers + buffer, self.spec.chunk_bytes)
-        c.load(self.chunks.place(work, chunk), buffer, self.barriers + buffer)
+        cute.arch.mbarrier_arrive_and_expect_tx(self.barriers + buffer, self.spec.chunk_bytes)
+        c.load(self.chunks.origin(work, chunk), Slot(buffer), self.barriers + buffer)
 
     def _read_c(self, chunk: int, done: Int32) -> cute.Tensor | None:
         if self.c is None:
@@ -167,14 +156,16 @@ class TmaEpilogue:
         cute.copy(copy, lane.partition_S(sChunk), lane.retile(c))
         return c
 
-    def _store(self, values: cute.Tensor, work: Work, chunk: int) -> None:
-        buffer = chunk % self.spec.chunk_buffers
+    def _store(self, values: cute.Tensor, work: Work, chunk: int, output: int = 0) -> None:
+        buffer = (chunk * len(self.outs) + output) % self.spec.chunk_buffers
         copy = self._chunk_copy(warp.StMatrix8x8x16bOp)
         lane = copy.get_slice(cute.arch.lane_idx())
         cute.copy(copy, lane.retile(values), lane.partition_D(self.sChunk[None, None, buffer]))
         cute.arch.fence_view_async_shared()  # TMA would not otherwise see this lane's writes
         cute.arch.sync_warp()  # the chunk does not leave before every lane has written its part
-        self.out.store(buffer, self.chunks.place(work, chunk))
+        with cute.arch.elect_one():
+            self.outs[output].store(Slot(buffer), self.chunks.origin(work, chunk))
+        cute.arch.cp_async_bulk_commit_group()
 
     def _wait_for_stores(self, pending: int) -> None:
         """Keeps a buffer from being overwritten while TMA still reads its last chunk."""

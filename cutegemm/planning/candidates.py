@@ -53,11 +53,15 @@ EVERY_KERNEL = tuple(dict.fromkeys((*ON_LINES, *ACROSS_LINES, *BY_THREADS)))
 
 
 def adapted(config: KernelConfig, signature: Signature) -> KernelConfig:
-    """The member of a list as it serves this epilogue."""
-    if not signature.suits_tma and config.split != "cluster":
-        config = replace(config, tile_n=config.tile_n + config.tile_n % 32)  # a column a lane
-    elif config.accumulators == 192 and signature.c_dtype is not None:
+    """The member of a list as it serves this kind of product."""
+    if config.split != "cluster":
+        if signature.gated or signature.groups:
+            config = replace(config, split="none")
+        multiple = (16 if signature.suits_tma else 32) * signature.parts  # strided: a column a lane
+        config = replace(config, tile_n=config.tile_n + -config.tile_n % multiple)
+    if config.accumulators == 192 and signature.c_dtype is not None and signature.suits_tma:
         config = replace(config, stages=4)  # room for c to arrive early is worth more than a fifth
-    while not KernelSpec(signature, config).fits_shared_memory:
+    config = replace(config, tile_k=config.tile_k * 2 // signature.item_bytes)
+    while not KernelSpec(signature, config).fits_shared_memory and config.stages > 2:
         config = replace(config, stages=config.stages - 1)
     return config

@@ -75,7 +75,14 @@ class Shape(NamedTuple):
     def of(problem: Problem) -> "Shape":
         alignment = min(_row_alignment(problem.a), _row_alignment(problem.b))
         batch = problem.batch[0] * problem.batch[1]
-        return Shape(*problem[:3], batch, alignment, _row_alignment(problem.out) < 32)
+        m, n, k = problem[:3]
+        m, k = (
+            -(-m // batch) if problem.groups == "m" else m,
+            -(-k // batch) if problem.groups == "k" else k,
+        )
+        return Shape(
+            m, n * (1 + problem.gated), k, batch, alignment, _row_alignment(problem.out) < 32
+        )
 
 
 def _row_alignment(operand: Operand) -> int:

@@ -3,12 +3,18 @@
 import math
 from typing import NamedTuple
 
+from cutegemm.planning.config import MAX_CLUSTER, KernelConfig
 from cutegemm.planning.device import Device
 from cutegemm.planning.problem import Problem
-from cutegemm.planning.schedule import EVICT_FIRST, EVICT_NORMAL, CachePolicies, Schedule
-from cutegemm.planning.spec import KernelConfig, KernelSpec
+from cutegemm.planning.schedule import (
+    EVICT_FIRST,
+    EVICT_NORMAL,
+    LIST_FIELDS,
+    CachePolicies,
+    Schedule,
+)
+from cutegemm.planning.spec import KernelSpec
 
-MAX_CLUSTER = 8
 BAND_ROWS = 2048  # a wave of 132 large tiles is then about square, which needs the fewest bytes
 
 
@@ -32,6 +38,8 @@ class Plan(NamedTuple):
 
     @property
     def workspace_bytes(self) -> int:
+        if self.spec.signature.groups:
+            return 4 * LIST_FIELDS * (1 + self.schedule.whole_tiles)
         return 4 * math.prod(self.spec.config.cluster_tile) * self.schedule.workspace_slots
 
     def __str__(self) -> str:
@@ -58,9 +66,12 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     if choice.swapped:
         problem = problem.swapped()
     m, n, k = problem.m, problem.n, problem.k
-    rows, columns = config.cluster_tile
+    spec, batch = KernelSpec(problem.signature(), config), problem.batch
+    rows, columns = config.tile_m * config.cluster_m, spec.columns * config.cluster_n
     tiles, steps = (-(-m // rows), -(-n // columns)), -(-k // config.tile_k)
-    count = math.prod(tiles) * math.prod(problem.batch)
+    if problem.groups == "m":  # the most that any offsets can make
+        tiles, batch = (min(m // rows + batch[0], m), tiles[1]), (1, 1)
+    count = math.prod(tiles) * math.prod(batch)
     resident = device.clusters[config.multicast - 1] * config.blocks_per_sm
 
     workers, splits, shared_tiles, sharers = min(count, resident), 1, 0, 0
@@ -73,25 +84,28 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     # An operand streams when all that need a part of it read it at the same time. It should not
     # push out of L2 what is used again, and its start is worth fetching early.
     all_shared = shared_tiles == count
-    streams = (
+    streams: tuple[bool, ...] = (
         all_shared or (tiles[1] <= 2 and m > 2 * n),
         all_shared or (tiles[0] <= 2 and n > 2 * m),
     )
+    if problem.groups:  # groups differ in size, so only weights for very small ones surely stream
+        streams = (False, problem.groups == "m" and 4 * m <= rows * problem.batch[0], True)
     policies = CachePolicies(*(EVICT_FIRST if stream else EVICT_NORMAL for stream in streams))
     a_steps = streams[0] * _prefetch_depth(m * k, all_shared) // config.tile_k
     b_steps = streams[1] * _prefetch_depth(n * k, all_shared) // config.tile_k
     schedule = Schedule.of(
         tiles,
-        problem.batch,
+        batch,
         steps,
         workers,
         BAND_ROWS // rows,
+        cluster=(config.cluster_m, config.cluster_n),
         splits=splits,
         shared_tiles=shared_tiles,
         sharers=max(sharers, 1),
         prefetch=(a_steps, b_steps),
     )
-    return Plan(KernelSpec(problem.signature(), config), choice.swapped, schedule, policies)
+    return Plan(spec, choice.swapped, schedule, policies)
 
 
 def _prefetch_depth(elements: int, both_operands: bool) -> int:

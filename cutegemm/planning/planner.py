@@ -62,7 +62,8 @@ def _options(
 ) -> Iterator[tuple[KernelCost, Shape, bool, int]]:
     # Tiles leave row by row, so a column-major output is computed as its transpose.
     signature = problem.signature()
-    if swapped := signature.out_major == "m":
+    fixed = signature.gated or signature.groups
+    if swapped := signature.groups == "n" if fixed else signature.out_major == "m":
         problem = problem.swapped()
         signature = problem.signature()
     shape = Shape.of(problem)
@@ -76,7 +77,7 @@ def _options(
             if cost.config.split == "stream":
                 for splits in _stream_splits(cost, shape):
                     yield cost, shape, swapped, splits
-        if shape.m > 128:
+        if shape.m > 128 or fixed:
             return
 
     # With few rows it is b, the weight, that should fill wgmma's 64.

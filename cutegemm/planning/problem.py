@@ -3,7 +3,14 @@
 import functools
 from typing import NamedTuple
 
-from cutegemm.planning.spec import ITEM_BYTES, DType, Signature
+from cutegemm.planning.signature import (
+    ITEM_BYTES,
+    DType,
+    Groups,
+    Scaling,
+    Signature,
+    swapped_groups,
+)
 
 TMA_ALIGNMENT = 16  # bytes, of the address and of every stride but the major mode's
 TMA_MAX_STRIDE = 2**40
@@ -31,15 +38,24 @@ class Operand(NamedTuple):
             and others < TMA_MAX_STRIDE
         )
 
-    def orientation(self, rows: int, columns: int) -> tuple[int, bool]:
+    def orientation(self, rows: int, columns: int, preferred: int = 1) -> tuple[int, bool]:
         """The mode along which to read or write, and whether TMA can."""
-        for mode, extent in ((1, columns), (0, rows)):
-            if self.is_major(mode, extent):
+        for mode in (preferred, 1 - preferred):
+            if self.is_major(mode, (rows, columns)[mode]):
                 return mode, True
         return int(not 0 < self.strides[0] < self.strides[1]), False
 
 
+class Scale(NamedTuple):
+    """An operand's float32 scales."""
+
+    scaling: Scaling
+    strides: Strides  # along the operand's rows or blocks of them, its blocks of K, and the batch
+
+
 class Problem(NamedTuple):
+    """With groups, the inner batch mode counts them, and the grouped mode's extent is their sum."""
+
     m: int
     n: int
     k: int
@@ -50,17 +66,35 @@ class Problem(NamedTuple):
     c: Operand | None = None
     bias: Operand | None = None
     activated: bool = False
+    gated: bool = False
+    keeps: bool = False
+    scales: tuple[Scale, Scale] | None = None
+    promotes: bool = False
+    groups: Groups | None = None
 
     def swapped(self) -> "Problem":
         """The same product computed as its transpose, in which b takes WGMMA's 64 rows."""
-        m, n, k, batch, a, b, out, c, bias, activated = self
-        c, bias = c and c.transposed(), bias and bias.transposed()
-        return Problem(n, m, k, batch, b, a, out.transposed(), c, bias, activated)
+        m, n, k, batch, a, b, out, c, bias, activated, gated, keeps, scales, promotes, groups = self
+        terms = (out.transposed(), c and c.transposed(), bias and bias.transposed())
+        scales, groups = scales and (scales[1], scales[0]), swapped_groups(groups)
+        return Problem(
+            n, m, k, batch, b, a, *terms, activated, gated, keeps, scales, promotes, groups
+        )
+
+    def needed_major(self, operand: int) -> int | None:
+        """The mode that has to be contiguous in a, or in b, if it matters.
+
+        wgmma transposes only 16-bit elements, and a box starts anywhere only along a minor mode.
+        """
+        if self.groups == "k":
+            return 0
+        return 1 if ITEM_BYTES[self.a.dtype] == 1 or self.groups == "mn"[operand] else None
 
     @functools.lru_cache(8)  # noqa: B019, the planner and the plan each ask for it
     def signature(self) -> Signature:
-        a_major, a_aligned = self.a.orientation(self.m, self.k)
-        b_major, b_aligned = self.b.orientation(self.n, self.k)
+        preferred = int(self.groups != "k")
+        a_major, a_aligned = self.a.orientation(self.m, self.k, preferred)
+        b_major, b_aligned = self.b.orientation(self.n, self.k, preferred)
         rows, columns = self.out.strides[:2]
         # Writes run along the mode with the shorter stride; failing that, along the longer mode.
         major = 0 if (max(rows, 1), -self.m) < (max(columns, 1), -self.n) else 1
@@ -82,4 +116,11 @@ class Problem(NamedTuple):
             bias_dtype=bias.dtype if bias else None,
             bias_along_n=bias is not None and bias.strides[0] == 0,
             activated=self.activated,
+            gated=self.gated,
+            keeps=self.keeps,
+            b_dtype=None if self.b.dtype == self.a.dtype else self.b.dtype,
+            a_scaling=self.scales[0].scaling if self.scales else None,
+            b_scaling=self.scales[1].scaling if self.scales else None,
+            promotes=self.promotes,
+            groups=self.groups,
         )

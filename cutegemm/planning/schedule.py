@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 EVICT_NORMAL = 0x1000000000000000
 EVICT_FIRST = 0x12F0000000000000
 
+LIST_FIELDS = 5  # int32s of a tile, in a grouped product's list
+
 
 class Divisor(NamedTuple):
     """Divides numbers under 2³¹ by a multiplication and a shift (Granlund and Montgomery).
@@ -36,6 +38,8 @@ class Schedule(NamedTuple):
     shared, tiles are laid end to end and dealt evenly to the first `sharers` workers (stream-K).
     """
 
+    cluster_m: Divisor
+    cluster_n: int
     tiles_n: int
     per_matrix: Divisor  # tiles
     per_band: Divisor  # tiles
@@ -51,6 +55,9 @@ class Schedule(NamedTuple):
     sharers: Divisor
     prefetch_a: int  # steps that are called into L2 while the kernel before still runs
     prefetch_b: int
+    stagger_m: int
+    stagger_n: int
+    promo: int
 
     @staticmethod
     def of(
@@ -60,6 +67,7 @@ class Schedule(NamedTuple):
         workers: int,
         band: int,
         *,
+        cluster: tuple[int, int] = (1, 1),
         splits: int = 1,
         shared_tiles: int = 0,
         sharers: int = 1,
@@ -69,6 +77,8 @@ class Schedule(NamedTuple):
         band = min(band, tiles_m)
         last_band_index = (tiles_m - 1) // band
         return Schedule(
+            cluster_m=Divisor.of(cluster[0]),
+            cluster_n=cluster[1],
             tiles_n=tiles_n,
             per_matrix=Divisor.of(tiles_m * tiles_n),
             per_band=Divisor.of(band * tiles_n),
@@ -84,6 +94,9 @@ class Schedule(NamedTuple):
             sharers=Divisor.of(sharers),
             prefetch_a=prefetch[0],
             prefetch_b=prefetch[1],
+            stagger_m=0,
+            stagger_n=0,
+            promo=2,
         )
 
     @property

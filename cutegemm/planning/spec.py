@@ -1,206 +1,61 @@
 """Everything that is fixed when a kernel is compiled. Sizes and strides are not."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
-DType = Literal["float16", "bfloat16", "float32"]
-ITEM_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
+from cutegemm.planning.config import WARP_ROWS, WARPGROUP, WGMMA_ROWS, Budget, KernelConfig
+from cutegemm.planning.signature import ITEM_BYTES, SCALE_BLOCK, DType, Signature
 
-WARPGROUP = 128
-WGMMA_ROWS = 64
-WARP_ROWS = 16  # a warp's part of those 64 rows
-SM_REGISTERS = 65536
-PRODUCER_REGISTERS = 24  # the least that setmaxnreg allows
+__all__ = ["ITEM_BYTES", "DType", "KernelConfig", "KernelSpec", "Signature"]
+
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # what CUDA keeps of it for each block
 BARRIER_BYTES = 8
-
-
-class Signature(NamedTuple):
-    """The types and layouts of a product `out[m, n] = sum(a[m, k] * b[n, k])`.
-
-    A major mode is the one with stride 1. An aligned tensor has one, and TMA can address it.
-    """
-
-    dtype: DType = "bfloat16"
-    out_dtype: DType = "bfloat16"
-    a_major: Literal["m", "k"] = "k"
-    b_major: Literal["n", "k"] = "k"
-    a_aligned: bool = True
-    b_aligned: bool = True
-    out_major: Literal["m", "n"] = "n"
-    out_aligned: bool = True
-    c_dtype: DType | None = None
-    c_like_out: bool = False  # aligned, with out's type and major mode
-    bias_dtype: DType | None = None
-    bias_along_n: bool = False  # the same for every row
-    activated: bool = False
-
-    def swapped(self) -> "Signature":
-        """Of the transposed product, taking the bias to vary along one mode only."""
-        return self._replace(
-            a_major="k" if self.b_major == "k" else "m",
-            b_major="k" if self.a_major == "k" else "n",
-            a_aligned=self.b_aligned,
-            b_aligned=self.a_aligned,
-            out_major="m" if self.out_major == "n" else "n",
-            bias_along_n=self.bias_dtype is not None and not self.bias_along_n,
-        )
-
-    @property
-    def gathers(self) -> bool:
-        """Whether something is added that differs from row to row."""
-        return self.c_dtype is not None or (self.bias_dtype is not None and not self.bias_along_n)
-
-    @property
-    def suits_tma(self) -> bool:
-        """Whether the output and c can pass through the same buffers, by TMA."""
-        return (
-            self.out_aligned
-            and (self.c_dtype is None or self.c_like_out)
-            and (self.bias_dtype is None or self.bias_along_n)
-        )
-
-
-@dataclass(frozen=True)
-class KernelConfig:
-    """How a kernel cuts up the work.
-
-    Cooperative consumers each take some rows of every tile; ping-pong consumers take whole tiles
-    in turn. The blocks of a `cluster_m` × `cluster_n` cluster share their loads by multicast.
-    `split` says where the blocks that share one tile's K add up their sums: in their cluster's
-    shared memory, or (stream-K) in a workspace in global memory.
-    """
-
-    tile_m: int
-    tile_n: int
-    stages: int
-    tile_k: int = 64
-    consumers: int = 2
-    pingpong: bool = False
-    cluster_m: int = 1
-    cluster_n: int = 1
-    split: Literal["none", "cluster", "stream"] = "none"
-    blocks_per_sm: int = 1
-    thread_loads: bool = False
-
-    def __post_init__(self) -> None:
-        rules = {
-            "every count is an int": all(
-                type(getattr(self, field.name)) is field.type
-                for field in fields(self)
-                if field.type in (int, bool)
-            ),
-            "there are 1 to 3 consumers": 1 <= self.consumers <= 3,
-            "an SM holds 1 to 4 blocks": 1 <= self.blocks_per_sm <= 4,
-            "the ring has at least 2 stages": self.stages >= 2,
-            "tile_k is 64, 128 or 256": self.tile_k in (64, 128, 256),
-            "tile_m is 64, 128, 192 or 256": self.tile_m in (64, 128, 192, 256),
-            "tile_n is a multiple of 16, up to 256": self.tile_n in range(16, 257, 16),
-            "a cluster's sides are 1, 2 or 4": {self.cluster_m, self.cluster_n} <= {1, 2, 4},
-            "split is none, cluster or stream": self.split in ("none", "cluster", "stream"),
-            "ping-pong has two consumers and no split": not self.pingpong
-            or (self.consumers == 2 and self.split == "none"),
-            "threads load only for one consumer, with no multicast": not self.thread_loads
-            or self.consumers == self.multicast == 1,
-            "a cluster either splits K or multicasts": self.split != "cluster"
-            or self.multicast == 1,
-        }
-        if all(rules.values()):
-            rules = {
-                "a consumer's rows are a multiple of 64": self.tile_m % (self.team * WGMMA_ROWS)
-                == 0,
-                "the accumulators leave a thread 32 registers": self.accumulators + 32
-                <= self.consumer_registers,
-            }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(f"{self!r} breaks the rule that {rule}")
-
-    def __str__(self) -> str:
-        words = [f"{self.tile_m}×{self.tile_n}×{self.tile_k}"]
-        words.append(
-            "ping-pong" if self.pingpong else "cooperative" if self.team > 1 else "one consumer"
-        )
-        words.append(f"{self.stages} stages")
-        if self.multicast > 1:
-            words.append(f"cluster {self.cluster_m}×{self.cluster_n}")
-        if self.blocks_per_sm > 1:
-            words.append(f"{self.blocks_per_sm} blocks an SM")
-        if self.thread_loads:
-            words.append("loads by threads")
-        return ", ".join(words)
-
-    @property
-    def multicast(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def cluster_tile(self) -> tuple[int, int]:
-        return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
-
-    @property
-    def team(self) -> int:
-        """How many consumers work on one tile."""
-        return 1 if self.pingpong else self.consumers
-
-    @property
-    def consumer_rows(self) -> int:
-        return self.tile_m // self.team
-
-    @property
-    def accumulators(self) -> int:
-        """Registers a thread."""
-        return self.consumer_rows * self.tile_n // WARPGROUP
-
-    @property
-    def moves_registers(self) -> bool:
-        """Whether the producers give registers to the consumers, which takes a whole warpgroup."""
-        short = self.consumers == 3 or (self.consumers == 2 and self.accumulators > 96)
-        return short and self.blocks_per_sm == 1
-
-    @property
-    def threads(self) -> int:
-        producers = WARPGROUP if self.moves_registers or self.thread_loads else 64
-        return self.consumers * WARPGROUP + producers
-
-    @property
-    def consumer_registers(self) -> int:
-        """Each quarter of an SM has its own registers, and deals them to its warps in eights."""
-        warps = math.ceil(self.threads * self.blocks_per_sm / WARPGROUP)
-        registers = min(SM_REGISTERS // WARPGROUP // warps, 255) // 8 * 8
-        if self.moves_registers:
-            registers += (registers - PRODUCER_REGISTERS) // self.consumers // 8 * 8
-        return registers
+SWIZZLE_BYTES = 128  # the widest
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A configuration applied to a signature, and the shared memory that it then takes."""
+    """A configuration applied to a signature, and the registers and memory that it then takes."""
 
     signature: Signature
     config: KernelConfig
 
     @cached_property
+    def kernel(self) -> "KernelSpec":
+        """What is compiled: the same for every shape of cluster."""
+        return KernelSpec(self.signature, replace(self.config, cluster_m=1, cluster_n=1))
+
+    @cached_property
     def misfit(self) -> str | None:
         """Why the configuration cannot serve the signature, or None if it can."""
         signature, config = self.signature, self.config
-        if config.split != "cluster" and signature.out_major == "m":
-            return "only the cluster epilogue writes transposed tiles"
+        if (signature.gated or signature.groups) and config.split != "none":
+            return "gated and grouped products are not split along K"
+        if (signature.gated or signature.groups or signature.a_scaling) and config.thread_loads:
+            return "threads load only for plain products"
+        if signature.groups == "n":
+            return "groups along N are computed as their transpose"
+        if (signature.groups == "k" or signature.promotes) and config.pingpong:
+            return "ping-pong needs equally long tiles, and main loops that never pause"
         if config.thread_loads == (signature.a_aligned and signature.b_aligned):
             return "threads load the operands that are not aligned, and only those"
-        if config.tile_n // config.cluster_m % 8:
-            return "a block's slice of B is not a whole number of 8-row swizzle atoms"
+        if config.tile_k * signature.item_bytes < SWIZZLE_BYTES:
+            return f"a step along K is at least {SWIZZLE_BYTES} bytes"
+        if self.columns % (32 if self.epilogue == "strided" else 16):
+            return "the epilogue needs a whole number of 16 columns, or of 32 if it is strided"
         if config.split == "cluster" and self.partial_bytes > config.stages * self.stage_bytes:
             return "the partial sums do not fit in the ring"
         if not self.fits_shared_memory:
             return "it needs too much shared memory"
-        if self.epilogue == "strided" and config.tile_n % self.chunk_n:
-            return "the strided epilogue needs a whole number of 32 columns"
-        spare = config.consumer_registers - config.accumulators
-        if self.epilogue == "strided" and spare < (96 if signature.gathers else 48):
+        if self.spare_registers < 32 + config.tile_n // 4 * (signature.b_scaling == "1x128"):
+            return "too few registers are left beside the sums"
+        spare = self.budget.registers - config.accumulators
+        if self.epilogue == "strided" and spare < (
+            96 if signature.gathers or signature.gated else 48
+        ):
             return "too few registers are left for the strided epilogue"
         return None
 
@@ -210,27 +65,57 @@ class KernelSpec:
             return "cluster"
         return "tma" if self.signature.suits_tma else "strided"
 
+    @cached_property
+    def budget(self) -> Budget:
+        return self.config.budget(self._narrow_sums, 2 + self.signature.block_scaled)
+
+    @property
+    def spare_registers(self) -> int:
+        return self.budget.registers - self.config.accumulators - self._narrow_sums
+
+    @property
+    def _narrow_sums(self) -> int:
+        """Registers of one wgmma's sums, on their way to the accumulators."""
+        return WGMMA_ROWS * self.config.tile_n // WARPGROUP if self.signature.promotes else 0
+
+    @property
+    def columns(self) -> int:
+        """Of the output, in a tile."""
+        return self.config.tile_n // self.signature.parts
+
     @property
     def stage_bytes(self) -> int:
         config = self.config
-        return (config.tile_m + config.tile_n) * config.tile_k * ITEM_BYTES[self.signature.dtype]
+        return (config.tile_m + config.tile_n) * config.tile_k * self.signature.item_bytes
 
     @property
     def piece_rows(self) -> tuple[int, int]:
         """An edge tile of a, and of b, is loaded in pieces of this many rows."""
-        signature, config = self.signature, self.config
+        signature = self.signature
         a, b = (
             math.gcd(rows, 64 if major != "k" else 32 if rows >= 128 else 16)
             for rows, major in (
-                (config.tile_m, signature.a_major),
-                (config.tile_n, signature.b_major),
+                (self.config.tile_m, signature.a_major),
+                (self.columns, signature.b_major),
+            )
+        )
+        return a, b
+
+    @property
+    def scale_rows(self) -> tuple[int, int]:
+        """How many rows of a's tile, and of b's, are sure to have the same block scale."""
+        a, b = (
+            math.gcd(rows, SCALE_BLOCK) if scaling == "128x128" else 1
+            for rows, scaling in (
+                (self.config.tile_m, self.signature.a_scaling),
+                (self.config.tile_n, self.signature.b_scaling),
             )
         )
         return a, b
 
     @property
     def partial_strides(self) -> tuple[int, int]:
-        """Of a tile of float32 sums in shared memory, padded against bank conflicts."""
+        """Of a tile of sums in shared memory, padded against bank conflicts."""
         if self.signature.out_major == "n":
             return self.config.tile_n + 8, 1
         return 1, self.config.tile_m + 4
@@ -246,12 +131,12 @@ class KernelSpec:
         if self.epilogue == "strided":
             return 32  # a column for each lane
         widths = (32, 16) if self.signature.out_dtype == "float32" else (64, 32, 48, 16)
-        return next(width for width in widths if self.config.tile_n % width == 0)
+        return next((width for width in widths if self.columns % width == 0), 16)
 
     @property
     def chunks(self) -> int:
-        """A warp's chunks in one tile."""
-        return self.config.consumer_rows // WGMMA_ROWS * (self.config.tile_n // self.chunk_n)
+        """A warp's chunks of the output in one tile."""
+        return self.config.consumer_rows // WGMMA_ROWS * (self.columns // self.chunk_n)
 
     @property
     def chunk_bytes(self) -> int:
@@ -263,17 +148,17 @@ class KernelSpec:
     def chunk_buffers(self) -> int:
         """A warp's staging buffers: as many as the ring leaves room for."""
         if self.epilogue != "tma":
-            return int(self.epilogue == "strided")
+            return self.signature.parts * (self.epilogue == "strided")
         room = (self._shared_limit - self._fixed_bytes) // self._staging_bytes
-        return max(1, min(room, self.chunks))
+        return max(1, min(room, self.chunks * self.signature.outputs))
 
     @property
     def held_chunks(self) -> int:
         """How many of a tile's last chunks wait in registers while the next tile starts."""
-        config = self.config
-        if self.epilogue != "tma" or config.pingpong or self.signature.c_dtype:
+        signature = self.signature
+        if self.epilogue != "tma" or self.config.pingpong or signature.c_dtype or signature.keeps:
             return 0
-        spare = config.consumer_registers - config.accumulators - 48
+        spare = self.spare_registers - 48 - 16 * signature.row_scaled
         fit = spare // (self.chunk_bytes // WARPGROUP)  # 32 lanes of 4 bytes
         return max(0, min(self.chunks - self.chunk_buffers, self.chunk_buffers, fit))
 
@@ -291,10 +176,18 @@ class KernelSpec:
 
     @property
     def _fixed_bytes(self) -> int:
-        config = self.config
-        stages_bias = self.epilogue == "tma" and self.signature.bias_dtype is not None
-        bias = 4 * config.tile_n * config.consumers if stages_bias else 0
-        return config.stages * (self.stage_bytes + 2 * BARRIER_BYTES) + bias
+        config, signature = self.config, self.signature
+        floats = 0
+        if self.epilogue == "tma":  # each consumer's bias and row scales
+            floats += config.tile_n * (signature.bias_dtype is not None)
+            floats += (config.tile_n + config.consumer_rows) * signature.row_scaled
+            floats *= config.consumers
+        if signature.block_scaled:  # each operand's are rounded up to whole pairs
+            tile = (config.tile_m, config.tile_n)
+            counts = (rows // each for rows, each in zip(tile, self.scale_rows, strict=True))
+            blocks = config.stages * config.tile_k // SCALE_BLOCK
+            floats += blocks * sum(count + count % 2 for count in counts)
+        return config.stages * (self.stage_bytes + 2 * BARRIER_BYTES) + 4 * floats
 
     @property
     def _staging_bytes(self) -> int:

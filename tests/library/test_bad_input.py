@@ -4,7 +4,7 @@ import pytest
 import torch
 from reference import integers, meta, normal
 
-from cutegemm import gemm, linear
+from cutegemm.calls import gemm, linear
 from cutegemm.calls.overlap import check_apart, check_distinct_elements
 from cutegemm.calls.request import GEMM, Request
 

@@ -14,8 +14,9 @@ pytestmark = pytest.mark.hopper
 
 
 def runner(choice, a, b, bias=None, c=None):
-    prepared = prepare(Request(GEMM, a, b, bias, c), choice=choice)
-    return lambda: prepared.run(a, b, None, c, bias, 1.0, 1.0)
+    request = Request(GEMM, a, b, bias, c)
+    prepared = prepare(request, choice=choice)
+    return lambda: prepared.run(request)[0]
 
 
 def assert_exact(choice, a, b, bias=None, c=None):

@@ -22,7 +22,7 @@ def emulate(request, swap):
     if not out.numel():
         return out
     plan = lower(request, shape)
-    a, b = replace_operands(plan, request.a, request.b)
+    _, a, b, *_ = replace_operands(plan, request)
     problem = plan.problem.swapped() if swap else plan.problem
     m, n, k = problem.m, problem.n, problem.k
     assert problem.signature().a_aligned and problem.signature().b_aligned

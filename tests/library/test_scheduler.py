@@ -6,13 +6,16 @@ from collections import Counter, defaultdict
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cutegemm.kernels.groups import order_in_group
 from cutegemm.kernels.scheduler import Scheduler, locate, slots_of
 from cutegemm.planning.schedule import Divisor, Schedule
-from cutegemm.planning.spec import KernelConfig
+from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
+
+TILE = 128
 
 tile_grids = st.tuples(st.integers(1, 12), st.integers(1, 12))
 batches = st.tuples(st.integers(1, 3), st.integers(1, 2))
-clusters = st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2)])
+clusters = st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 2)])
 step_counts = st.integers(1, 9)
 bands = st.integers(1, 13)
 
@@ -25,15 +28,18 @@ def every_step(tiles, batch, steps, cluster=(1, 1)):
 
 def steps_of(works):
     return Counter(
-        (work.m, work.n, work.batch, step)
+        (work.top // TILE, work.left // TILE, work.batch, work.k_tile(step))
         for work in works
-        for step in range(work.first_step, work.first_step + work.steps)
+        for step in range(work.steps)
     )
 
 
 def schedulers(config, schedule, blocks):
     places = itertools.product(range(schedule.workers.value), range(blocks))
-    return [Scheduler(config, schedule, worker, rank) for worker, rank in places]
+    return [
+        Scheduler(KernelSpec(Signature(), config), schedule, 0, worker, rank)
+        for worker, rank in places
+    ]
 
 
 def whole_work(scheduler):
@@ -56,7 +62,7 @@ def test_divisor_is_exact_in_64_bits(value, dividend):
 @given(tile_grids, batches, step_counts, st.integers(1, 140), bands, clusters)
 def test_every_tile_exactly_once(tiles, batch, steps, workers, band, cluster):
     config = KernelConfig(128, 128, 4, cluster_m=cluster[0], cluster_n=cluster[1])
-    schedule = Schedule.of(tiles, batch, steps, workers, band)
+    schedule = Schedule.of(tiles, batch, steps, workers, band, cluster=cluster)
     lists = [whole_work(each) for each in schedulers(config, schedule, config.multicast)]
     assert steps_of(itertools.chain(*lists)) == every_step(tiles, batch, steps, cluster)
     assert max(map(len, lists)) - min(map(len, lists)) <= 1
@@ -87,7 +93,7 @@ def test_stream_k_sums_each_step_once_and_in_order(tiles, batch, steps, workers,
 
     slots = defaultdict(list)
     for part in sorted(parts, key=lambda part: part.first_step):
-        slots[part.m, part.n, part.batch].append(part.slot)
+        slots[part.top // TILE, part.left // TILE, part.batch].append(part.slot)
     assert len({part.slot for part in parts}) == len(parts)
     assert max(part.slot for part in parts) < schedule.workspace_slots
     for tile in range(shared):
@@ -99,3 +105,21 @@ def test_the_order_runs_down_a_band_and_turns_at_its_end():
     schedule = Schedule.of((3, 3), (1, 1), steps=1, workers=1, band=2)
     order = [locate(schedule, tile)[:2] for tile in range(9)]
     assert order == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0)]
+
+
+@given(clusters)
+def test_a_multicast_goes_to_the_blocks_that_need_the_same_tile(cluster):
+    config = KernelConfig(128, 128, 4, cluster_m=cluster[0], cluster_n=cluster[1])
+    schedule = Schedule.of((1, 1), (1, 1), 1, 1, 1, cluster=cluster)
+    blocks = schedulers(config, schedule, config.multicast)
+    for operand, block in itertools.product((0, 1), blocks):
+        peers = [x.rank for x in blocks if x.whole(0)[operand] == block.whole(0)[operand]]
+        mask = sum(1 << rank for rank in peers)
+        assert block.sharers_of(operand) == (peers.index(block.rank), len(peers), mask)
+
+
+@given(tile_grids, bands)
+def test_a_group_is_walked_like_a_matrix(tiles, band):
+    schedule = Schedule.of(tiles, (1, 1), 1, 1, band)
+    for tile in range(tiles[0] * tiles[1]):
+        assert order_in_group(tile, *tiles, band) == locate(schedule, tile)[:2]

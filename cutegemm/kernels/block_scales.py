@@ -1,0 +1,84 @@
+"""Block scales, which travel through the ring beside their operands."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+from cutlass.cute.nvgpu import cpasync
+from cutlass.memory import SmemAllocator
+
+from cutegemm.kernels.ring import Ring
+from cutegemm.kernels.scheduler import Work
+from cutegemm.planning.signature import SCALE_BLOCK
+from cutegemm.planning.spec import KernelSpec
+
+
+def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tensor, ...]:
+    """A's and B's (SCALE, K_BLOCK, STAGE)."""
+    config, tensors = spec.config, []
+    blocks = config.tile_k // SCALE_BLOCK
+    for rows, each in zip((config.tile_m, config.tile_n), spec.scale_rows, strict=True):
+        count = rows // each
+        pitch = count + count % 2  # a thread reads its two columns' scales at once
+        memory = shared.allocate_array(Float32, pitch * blocks * config.stages, byte_alignment=8)
+        shape, stride = (count, blocks, config.stages), (1, pitch, pitch * blocks)
+        tensors.append(cute.make_tensor(memory, cute.make_layout(shape, stride=stride)))
+    return tuple(tensors)
+
+
+@dataclass(frozen=True)
+class ScaleLoader:
+    """A third producer warp, with the methods of `Loader`.
+
+    It copies scale by scale with cp.async, since TMA would need one memory order and rows in fours.
+    """
+
+    spec: KernelSpec
+    ring: Ring
+    mScales: tuple[cute.Tensor, ...]  # (ROW or block of rows, K_BLOCK, INNER_BATCH, OUTER_BATCH)
+    sScales: tuple[cute.Tensor, ...]
+
+    def prefetch(self, work: Work, steps: tuple) -> None:
+        pass
+
+    @cute.jit
+    def load(self, work: Work, position: Uint32) -> None:
+        lanes = tuple(self._lane(operand, work) for operand in (0, 1))
+        for step in cutlass.range(work.steps, unroll=1):
+            stage = self.ring.wait_empty(position + step)
+            for operand in cutlass.range_constexpr(2):
+                self._load(operand, *lanes[operand], work.k_tile(step), stage)
+            self.ring.publish_copies(position + step)
+
+    def _lane(self, operand: int, work: Work) -> tuple[cute.Pointer, Int32]:
+        """This lane's first scale in a tile, and how many there are from it to the edge."""
+        mScale, rows = self.mScales[operand], self.spec.scale_rows[operand]
+        row = Uint32((work.top, work.left)[operand] + cute.arch.lane_idx() * rows)
+        first = Int32(row // (SCALE_BLOCK if rows > 1 else 1))
+        room = cute.size(self.sScales[operand], mode=[0]) - cute.arch.lane_idx()
+        start = mScale.iterator + cute.crd2idx((first, 0, *work.batch), mScale.layout)
+        return start, cutlass.min(mScale.shape[0] - first, room)
+
+    @cute.jit
+    def _load(
+        self,
+        operand: cutlass.Constexpr,
+        start: cute.Pointer,
+        inside: Int32,
+        k_tile: Int32,
+        stage: Int32,
+    ) -> None:
+        """Rows past the edge keep stale scales, since their sums are never stored."""
+        mScale, sScale = self.mScales[operand], self.sScales[operand][None, None, stage]
+        blocks = sScale.shape[1]
+        atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Float32, num_bits_per_copy=32)
+        for block in cutlass.range_constexpr(blocks):
+            k = cutlass.min(
+                k_tile * blocks + block, mScale.shape[1] - 1
+            )  # zeros need a finite scale
+            source = start + k * mScale.stride[1]
+            target = sScale[None, block].iterator + cute.arch.lane_idx()
+            for i in cutlass.range(0, inside, 32, unroll=1):
+                cute.copy(atom, cute.make_tensor(source, 1), cute.make_tensor(target + i, 1))
+                source += 32 * mScale.stride[0]

@@ -1,0 +1,113 @@
+"""The main loop for FP8 at full accuracy, in which block scales are applied too.
+
+The tensor cores keep only about 14 bits of an FP8 sum. So after every 128 elements of K they start from
+zero, and ordinary float32 arithmetic adds what they made to the accumulators, as DeepSeek-V3's
+report describes. While one consumer does that, the other has the tensor cores.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+from cutlass.cute.nvgpu import warpgroup
+
+from cutegemm.kernels.mainloop import Multiplier, wgmma
+from cutegemm.planning.config import WARP_ROWS, WGMMA_ROWS
+from cutegemm.planning.signature import SCALE_BLOCK
+
+
+@dataclass(frozen=True)
+class PromotingMultiplier(Multiplier):
+    sScales: tuple[cute.Tensor, ...] | None  # A's and B's (SCALE, K_BLOCK, STAGE)
+    first_row: Int32  # this consumer's, in the tile
+    sums: cute.Tensor  # (MMA, 1, 1): one set of narrow sums, or the compiler keeps two and spills
+
+    @staticmethod
+    def around(plain: Multiplier, sScales: tuple | None, part: Int32) -> "PromotingMultiplier":
+        mma, first_row = wgmma(plain.spec), part * plain.spec.config.consumer_rows
+        sums = cute.make_rmem_tensor(mma.partition_shape_C(mma.shape_mnk[:2]), Float32)
+        return PromotingMultiplier(**vars(plain), sScales=sScales, first_row=first_row, sums=sums)
+
+    def begin(self, position: Uint32) -> None:
+        self.acc.fill(0.0)
+        self.ring.wait_full(position)
+        self._start_sums(0, 0, self.ring.stage(position))
+
+    @cute.jit
+    def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
+        for step in cutlass.range(first, end, unroll=1):
+            self._finish_step(position + step - 1, start_next=True)
+
+    def end(self, position: Uint32, steps: Int32) -> None:
+        self._finish_step(position + steps - 1, start_next=False)
+
+    def _finish_step(self, position: Uint32, start_next: bool) -> None:
+        """Of a step whose first wgmmas are under way.
+
+        The other consumer can cover only so long a pause in ours. So nothing but the additions
+        stands between the end of one set of wgmmas and the start of the next.
+        """
+        stage, bands = self.ring.stage(position), cute.size(self.acc, mode=[1])
+        parts = list(itertools.product(range(self.spec.config.tile_k // SCALE_BLOCK), range(bands)))
+        for part, following in zip(parts, [*parts[1:], None], strict=True):
+            scales = self.sScales and self._scales(self.sScales, *part, stage)
+            if following is None and start_next:
+                self.ring.wait_full(position + 1)
+            warpgroup.wait_group(0)  # keeps the sums from being read while they are being made
+            if following is None:
+                self.ring.release(position)
+            sums, acc = self.sums[None, 0, 0].load(), self.acc[None, part[1], 0]
+            acc.store(
+                acc.load() + (sums * (scales[0].load() * scales[1].load()) if scales else sums)
+            )
+            if following is not None:
+                self._start_sums(*following, stage)
+            elif start_next:
+                self._start_sums(0, 0, self.ring.stage(position + 1))
+
+    def _start_sums(self, block: int, band: int, stage: Int32) -> None:
+        """For 128 elements of K, and a band of 64 rows: narrow sums for more would not fit."""
+        mma, sums = wgmma(self.spec), self.sums
+        tCrA = cute.local_tile(self.tCrA, (1, 1), (0, band, None, None))  # only this band of MMA_M
+        depth = SCALE_BLOCK // mma.shape_mnk[2]
+        warpgroup.fence()  # orders the reads of the sums before these writes
+        for k in range(block * depth, (block + 1) * depth):
+            mma.set(warpgroup.Field.ACCUMULATE, k % depth > 0)
+            cute.gemm(mma, sums, tCrA[None, None, k, stage], self.tCrB[None, None, k, stage], sums)
+        warpgroup.commit_group()
+
+    def _scales(
+        self, sScales: tuple[cute.Tensor, ...], block: int, band: int, stage: Int32
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """A's and B's scale for each of this thread's sums, as views of a few registers.
+
+        A thread has two adjacent columns of every eight, in two rows that are eight apart.
+        """
+        (a_rows, b_rows), eights = self.spec.scale_rows, self.spec.config.tile_n // 8
+        sA, sB = (each[None, block, stage] for each in sScales)
+        lane, warp = Uint32(cute.arch.lane_idx()), Uint32(cute.arch.warp_idx()) % 4
+        row = Uint32(self.first_row) + band * WGMMA_ROWS + warp * WARP_ROWS + lane // 4
+        a = _registers([sA[Int32((row + below) // a_rows)] for below in (0, 8)])
+        if b_rows == 1:
+            columns = (8 * i + j + Int32(lane % 4) * 2 for i in range(eights) for j in (0, 1))
+            b = _registers([sB[column] for column in columns])
+        else:
+            b = _registers([sB[8 * i // b_rows] for i in range(eights)])
+        b_stride = (1, 0, 2) if b_rows == 1 else (0, 0, 1)
+        return _view(a, eights, (0, 1, 0)), _view(b, eights, b_stride)
+
+
+def _registers(values: list[Float32]) -> cute.Tensor:
+    tensor = cute.make_rmem_tensor(len(values), Float32)
+    for i, value in enumerate(values):
+        tensor[i] = value
+    return tensor
+
+
+def _view(registers: cute.Tensor, eights: int, stride: tuple) -> cute.Tensor:
+    """(COLUMN, ROW, EIGHT)."""
+    return cute.make_tensor(
+        registers.iterator, cute.make_layout(((2, 2, eights),), stride=(stride,))
+    )
