@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ def name_of(activation: Any) -> str | None:
     if activation is None or isinstance(activation, str):
         return activation
     if torch.compiler.is_dynamo_compiling():
+        if not isinstance(activation, FunctionType):
+            return torch.compiler.disable(_register)(activation)  # a break in the graph
         # Dynamo guards a function by its code alone, and would take one closure for another.
-        # It does guard an attribute that it has read.
-        _label(activation)
-        return activation.cutegemm_name
+        # It does guard an attribute that it has read. A lambda that it made itself has none.
+        name = _label(activation)
+        return activation.cutegemm_name if hasattr(activation, "cutegemm_name") else name
     if not callable(activation):
         resolve_activation(activation)
     return _register(activation)
@@ -49,8 +52,9 @@ def _register(activation: Callable) -> str:
     return name
 
 
-def _label(activation: Any) -> None:
+def _label(activation: Any) -> str:
     activation.cutegemm_name = _register(activation)
+    return activation.cutegemm_name
 
 
 # Dynamo runs it for real while tracing. This is `torch.compiler.assume_constant_result`, less

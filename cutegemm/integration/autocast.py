@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 
-def lowered(tensor: Tensor) -> Tensor:
+def lowered(tensor: Any) -> Any:
     """In autocast's type, if autocast is on for its device. Like torch, it leaves float64 alone."""
+    if tensor is None:
+        return None
     device = tensor.device.type
     if (
         tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
@@ -24,9 +26,7 @@ def lowered(tensor: Tensor) -> Tensor:
 def gemm(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, *rest: Any) -> tuple:
     """c follows the result's type, as in `addmm`: the fast epilogue needs the two alike."""
     out_dtype = rest[-1]
-    if c is not None and out_dtype is None:
-        c = lowered(c)
-    return lowered(a), lowered(b), bias, c, *rest
+    return lowered(a), lowered(b), bias, lowered(c) if out_dtype is None else c, *rest
 
 
 def gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> tuple:

@@ -147,11 +147,12 @@ class _GatedLinear(torch.autograd.Function):
         wanted_x, *wanted_weights = ctx.wanted
         needs_x, *needs_weights = ctx.needs_input_grad[:3]
         needs = [needs_x or each for each in needs_weights]
-        halves = (None, None)
+        halves: Gradients = (None, None)
         if grad is not None:
             halves = through_gate(ctx.activation, grad, gate, up, needs)
 
-        grad_x, grad_weights = None, [None, None]
+        grad_x = None
+        grad_weights: list[Tensor | None] = [None, None]
         for i, half in enumerate(map(_add, halves, grads_kept)):
             if half is None or not needs[i]:
                 continue

@@ -77,7 +77,7 @@ def linear(
     """`activation(x @ weight.T + residual + bias)`: `F.linear` with `gemm`'s epilogue."""
     if goes_straight(x, weight, bias, residual):
         return calls.linear(x, weight, bias, activation=activation, residual=residual)
-    if weight.dim() > 2:
+    if weight is None or weight.dim() > 2:  # it has no transpose
         check_arguments(Request(LINEAR, lowered(x), lowered(weight)))
     name = name_of(activation)
     try:

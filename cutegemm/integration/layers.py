@@ -41,7 +41,7 @@ def swap_linears(model: nn.Module) -> SwapReport:
     """
     _check_model(model)
     classes = _replacements()
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, tuple(classes))}
+    layers = {name: m for name, m in model.named_modules() if issubclass(type(m), tuple(classes))}
     # Among 16-bit layers a float32 one is so on purpose. A float32 model is meant for autocast.
     halved = any(p.dtype in INPUT_DTYPES for m in layers.values() for p in m.parameters())
     dtypes = INPUT_DTYPES if halved else (torch.float32,)
@@ -52,7 +52,7 @@ def swap_linears(model: nn.Module) -> SwapReport:
         elif reason := _reason_to_leave(layer, classes, dtypes):
             left[name] = reason
         else:
-            layer.__class__ = classes[type(layer)]
+            _change_class(layer, classes[type(layer)])
             swapped.append(name)
     return SwapReport(tuple(swapped), left)
 
@@ -63,8 +63,14 @@ def restore_linears(model: nn.Module) -> int:
     originals = {ours: theirs for theirs, ours in _replacements().items()}
     layers = [layer for layer in model.modules() if type(layer) in originals]
     for layer in layers:
-        layer.__class__ = originals[type(layer)]
+        _change_class(layer, originals[type(layer)])
     return len(layers)
+
+
+def _change_class(layer: nn.Module, new: type[nn.Module]) -> None:
+    layer.__class__ = new
+    # Torch 2.11 looks again at a compiled module's class only after a write to its attributes.
+    vars(layer)["training"] = vars(layer).pop("training")
 
 
 def _check_model(model: object) -> None:

@@ -15,6 +15,8 @@ from cutegemm.integration import autocast, autograd, fakes, runners
 
 Level = Callable[..., Any]
 
+eval_frame = torch._C._dynamo.eval_frame
+
 GEMM = (
     "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, str? activation=None, "
     "float alpha=1., float beta=1., ScalarType? out_dtype=None"
@@ -52,8 +54,9 @@ def _define(
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
     def complete(level: Level) -> Level:
-        return lambda *arguments: level(*arguments, *defaults[len(arguments) :])
+        return _untraced(lambda *arguments: level(*arguments, *defaults[len(arguments) :]))
 
+    @_untraced
     def on_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
         arguments += defaults[len(arguments) :]
         if forward_ad._current_level >= 0:
@@ -72,6 +75,16 @@ def _define(
     if cast is not None:
         for key in (DispatchKey.AutocastCUDA, DispatchKey.AutocastCPU):
             _library.impl(name, complete(_on_autocast(op, cast, key)), key.name)
+
+
+def _untraced(level: Level) -> Level:
+    """Keep Dynamo out of it and of all that it calls, should the op run after a graph break.
+
+    Unlike `torch.compiler.disable`, this neither imports Dynamo nor costs anything a call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(level.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return level
 
 
 def _on_autocast(op: Level, cast: Level, key: DispatchKey) -> Level:

@@ -1,6 +1,9 @@
 """The public functions inside torch.compile and torch.export."""
 
+import functools
+import operator
 import re
+from unittest import mock
 
 import cutlass.cute as cute
 import pytest
@@ -10,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
-from cutegemm import gated_linear, gemm, grouped_gemm, linear, quantize, scaled_gemm
+from cutegemm import calls, gated_linear, gemm, grouped_gemm, linear, quantize, scaled_gemm
 from tests.integration.cases import CASES, Case, assert_as_exact_as_torch, normal, offsets, results
 from tests.integration.twins import ACTIVATIONS
 
@@ -177,6 +180,24 @@ def test_a_dsl_activation_is_told_from_one_with_the_same_code(make, twin, device
     for activation in (first, second, first, second):
         assert_same(compiled(x, activation), linear(x, weight, activation=activation))
     assert counter.frame_count == 2
+
+
+def test_a_dsl_activation_may_be_written_in_place():
+    def function(x):
+        return gemm(x, x, activation=lambda v: 3.0 * v)
+
+    with mock.patch.object(calls, "gemm", return_value=normal(8, 8)) as call:
+        counted(function)[0](normal(8, 8))
+    assert call.call_args.kwargs["activation"](2.0) == 6.0
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # as Dynamo gives if it strays into the op
+def test_any_other_callable_costs_only_a_graph_break(log, monkeypatch):
+    x, compiled = normal(8, 8), torch.compile(gemm, backend="aot_eager")
+    for factor in (2.0, 4.0):
+        activation = functools.partial(operator.mul, factor)
+        monkeypatch.setitem(ACTIVATIONS, activation, activation)
+        assert_same(compiled(x, x, activation=activation), factor * gemm(x, x))
 
 
 def test_an_activation_from_another_process_is_refused(log):

@@ -80,6 +80,11 @@ def test_bad_input_is_explained_the_same_with_a_gradient(arguments, keywords, ki
             linear(*(x.detach().requires_grad_(grad) for x in arguments), **keywords)
 
 
+def test_a_missing_weight_is_named():
+    with pytest.raises(TypeError, match="weight is a NoneType"):
+        linear(normal(8, 8, grad=True), None)
+
+
 def test_a_tensor_is_no_alpha():
     with pytest.raises(TypeError, match="alpha is a Tensor"):
         gemm(normal(8, 8, grad=True), normal(8, 8), alpha=torch.tensor(2.0, requires_grad=True))
