@@ -28,6 +28,7 @@ from cutegemm.integration.backend.nodes import (
 # Relative to the input. It admits constants written to six digits, and is a twentieth of what
 # separates the two GELUs.
 TOLERANCE = 1e-5
+FILLS: dict[object, int] = {aten.scalar_tensor.default: 0, aten.full.default: 1}  # which argument
 
 
 class Activation(NamedTuple):
@@ -114,7 +115,7 @@ def _evaluate(node: Node, known: dict[Node, torch.Tensor], dtype: torch.dtype) -
 
 
 def _constant(node: Node) -> torch.Tensor | None:
-    position = {aten.scalar_tensor.default: 0, aten.full.default: 1}.get(node.target)
+    position = FILLS.get(node.target)
     if position is None or isinstance(node.args[position], Node):
         return None
     constant = torch.tensor(node.args[position], dtype=value(node).dtype, device="cpu")

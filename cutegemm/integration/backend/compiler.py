@@ -40,6 +40,8 @@ class Backend:
         fix_gelu_constants(module.graph)
         steps = _Steps(parsed, graph_report)
         patches = {**parsed.inductor, "joint_custom_pre_pass": steps}
+        if parsed.dry_run:  # folding would drop all that a meta output is computed from
+            patches["joint_graph_constant_folding"] = False
         # A hit in AOTAutograd's cache would skip both steps, and so the report. Inductor's own
         # cache stays on. It is asked after them, about the graph that they made.
         with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
@@ -93,7 +95,7 @@ class _Steps(CustomGraphPass):
             return compile_inner(module, inputs, **settings)
 
         constants = list(settings["static_input_idxs"])
-        quantizer = Quantizer(module.graph, constants, dtype)
+        quantizer = Quantizer(module.graph, constants, dtype, self._options.unquantized)
         quantizer.run(self._report)
         module.recompile()
         self._record("quantized", module.graph)

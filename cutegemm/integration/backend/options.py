@@ -8,11 +8,14 @@ import torch
 from torch._inductor import config
 
 QUANTIZED_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-OWN = ("quantize", "dry_run")
+OWN = ("quantize", "unquantized", "dry_run")
+# Eight bits cost a language model's logits far more than all its other layers together.
+UNQUANTIZED = ("*lm_head",)
 
 
 class Options(NamedTuple):
     quantize: torch.dtype | None
+    unquantized: tuple[str, ...]  # patterns of layers' names
     dry_run: bool
     inductor: dict[str, Any]
 
@@ -22,6 +25,11 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     quantize, dry_run = rest.pop("quantize", None), rest.pop("dry_run", False)
     if quantize not in (None, *QUANTIZED_TYPES):
         raise ValueError(f'The option "quantize" is {quantize!r}: pass "fp8", "int8" or None')
+    patterns = rest.pop("unquantized", UNQUANTIZED)
+    if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
+        raise TypeError(
+            f'The option "unquantized" is {patterns!r}: pass a list of names, as in ["*lm_head"]'
+        )
     if not isinstance(dry_run, bool):
         raise TypeError(f'The option "dry_run" is {dry_run!r}: pass True or False')
     known = [*OWN, *torch._inductor.list_options()] if rest else []
@@ -30,9 +38,9 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
             close = difflib.get_close_matches(str(name), known, n=1)
             raise ValueError(
                 f"The option {name!r} is unknown{f' (is it {close[0]!r}?)' if close else ''}: "
-                'cutegemm takes "quantize", "dry_run" and those of torch._inductor.list_options()'
+                f"cutegemm takes {', '.join(OWN)} and those of torch._inductor.list_options()"
             )
     # torch's own wrapper checks the types, expands the mode and prepares the profiler for graphs.
     inductor = torch._TorchCompileInductorWrapper(mode, rest, None).config
     inductor.setdefault("joint_custom_pre_pass", config.joint_custom_pre_pass)
-    return Options(QUANTIZED_TYPES.get(quantize), dry_run, inductor)
+    return Options(QUANTIZED_TYPES.get(quantize), tuple(patterns), dry_run, inductor)

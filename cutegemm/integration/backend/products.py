@@ -20,7 +20,7 @@ from cutegemm.integration.backend.nodes import (
 PLAIN = (aten.mm.default, aten.mm.dtype)
 WITH_ADDEND = (aten.addmm.default, aten.addmm.dtype)
 BATCHED = "a batch of products, as in attention, which Inductor has its own patterns for"
-LEFT_ALONE = {
+LEFT_ALONE: dict[object, str] = {
     aten.bmm: BATCHED,
     aten.baddbmm: BATCHED,
     aten._scaled_mm: "already quantised: call cutegemm.scaled_gemm for it",

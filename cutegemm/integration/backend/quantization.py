@@ -7,6 +7,7 @@ quantised in the graph, once for all the calls that read it.
 import dataclasses
 import operator
 from collections.abc import Collection, Hashable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from cutegemm.integration.backend.nodes import (
     source,
     value,
 )
-from cutegemm.integration.backend.report import Fused, GraphReport
+from cutegemm.integration.backend.report import GraphReport
 from cutegemm.integration.backend.weights import Recipe, Step
 
 ops = torch.ops.cutegemm
@@ -37,9 +38,15 @@ FAST_ACCUM = False
 
 
 class Quantizer:
-    def __init__(self, graph: Graph, constant_inputs: Collection[int], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        constant_inputs: Collection[int],
+        dtype: torch.dtype,
+        unquantized: Collection[str],
+    ) -> None:
         """`constant_inputs` are the positions of the model's parameters and buffers."""
-        self._graph, self._dtype = graph, dtype
+        self._graph, self._dtype, self._unquantized = graph, dtype, unquantized
         inputs = graph.find_nodes(op="placeholder")
         self._positions = {
             inputs[i]: i
@@ -50,20 +57,22 @@ class Quantizer:
         self.weights: dict[tuple[int, Recipe], tuple[Node, Node]] = {}  # in the order of the inputs
 
     def run(self, report: GraphReport) -> None:
-        outcomes: dict[int, list[Fused]] = {}
-        for call in [node for node in self._graph.nodes if ENTRY in node.meta]:
-            entry = call.meta[ENTRY]
-            if reason := self._refusal(call):
-                note = "; ".join(filter(None, (entry.note, f"not quantised: {reason}")))
-                outcomes[id(entry)] = [dataclasses.replace(entry, note=note)]
+        calls = {id(node.meta[ENTRY]): node for node in self._graph.nodes if ENTRY in node.meta}
+        entries, report.fused = report.fused, []
+        for entry in entries:
+            call = calls.get(id(entry))
+            reason = self._refusal(call) if call else "it is inside a torch.cond or the like"
+            if call and not reason:
+                report.fused += [describe_call(new, entry.note) for new in self._convert(call)]
             else:
-                outcomes[id(entry)] = [
-                    describe_call(new, entry.note) for new in self._convert(call)
-                ]
-        report.fused = [new for old in report.fused for new in outcomes.get(id(old), [old])]
+                note = "; ".join(filter(None, (entry.note, f"not quantised: {reason}")))
+                report.fused.append(dataclasses.replace(entry, note=note))
 
     def _refusal(self, call: Node) -> str | None:
         arguments = arguments_of(call)
+        for pattern in self._unquantized:
+            if fnmatchcase(call.meta[ENTRY].layer, pattern):
+                return f'the option "unquantized" has {pattern!r}'
         if not all(self._origin(weight) for weight in _weights(call)):
             return "its second operand is not a parameter or a buffer that the graph only reads"
         if any(not isinstance(size, int) for size in value(_weights(call)[0]).shape):

@@ -51,7 +51,9 @@ def quantized(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
     if copies is None:
         copies = _copies[id(weight)] = {}
         weakref.finalize(weight, _copies.pop, id(weight), None)
-    stamp = weight.data_ptr(), weight.is_inference() or weight._version
+    # An address alone could be that of a new storage. Inference tensors count no versions.
+    version = None if weight.is_inference() else weight._version
+    stamp = weakref.ref(weight.untyped_storage()), weight.data_ptr(), version
     copy = copies.get(recipe)
     if copy is None or copy.stamp != stamp:
         copy = copies[recipe] = _Copy(stamp, _renew(weight, recipe, copy))
@@ -81,9 +83,10 @@ def _renew(weight: torch.Tensor, recipe: Recipe, old: _Copy | None) -> tuple[tor
     """In place where that can be done, so that CUDA graphs read the new values."""
     with torch.inference_mode(False), torch.no_grad():
         new = recipe.apply(weight)
-        if old is None or (old.tensors[0].shape, old.tensors[0].device) != (
-            new[0].shape,
-            new[0].device,
+        if (
+            old is None
+            or old.tensors[0].shape != new[0].shape
+            or old.tensors[0].device != weight.device
         ):
             return tuple(tensor.contiguous() for tensor in new)
         return tuple(kept.copy_(tensor) for kept, tensor in zip(old.tensors, new, strict=True))

@@ -60,6 +60,7 @@ def test_a_checkout_that_is_not_installed(dynamo_first):
         ({"options": {"quantise": "fp8"}}, "'quantise' is unknown .is it 'quantize'"),
         ({"options": {"quantize": "fp4"}}, '\'fp4\': pass "fp8", "int8" or None'),
         ({"options": {"quantize": ["fp8"]}}, 'pass "fp8"'),
+        ({"options": {"unquantized": "lm_head"}}, "pass a list of names"),
         ({"options": {"dry_run": "no"}}, "pass True or False"),
         ({"options": {"triton.cudagraphs": "yes"}}, "triton.cudagraphs"),
         ({"mode": "fastest"}, "fastest"),

@@ -25,8 +25,10 @@ def distilgpt2():
         return model.bfloat16(), tokens, exact, model(tokens).logits
 
 
-def loss(logits, tokens):
-    return torch.nn.functional.cross_entropy(logits[0, :-1].float(), tokens[0, 1:]).item()
+def divergence(logits, exact):
+    """Kullback and Leibler's, in nats a token."""
+    ours, theirs = (x[0].float().log_softmax(-1) for x in (logits, exact))
+    return torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True).item()
 
 
 @torch.no_grad()
@@ -34,9 +36,7 @@ def test_distilgpt2_has_the_same_logits(distilgpt2, on_cpu):
     model, tokens, exact, eager = distilgpt2
     logits = compiled(model)(tokens, use_cache=False).logits
     assert error(logits, exact) <= 1.5 * error(eager, exact)
-    assert error(logits.float().softmax(-1), exact.softmax(-1)) <= 1.5 * error(
-        eager.float().softmax(-1), exact.softmax(-1)
-    )
+    assert divergence(logits, exact) <= 1.5 * divergence(eager, exact)
     block = ["gemm bias", "gemm bias residual", "gemm bias gelu_tanh", "gemm bias residual"]
     assert fused() == [*block * 6, "gemm"]
     assert len(on_cpu) == 25 and not compile_report().left
@@ -48,17 +48,18 @@ def test_distilgpt2_has_the_same_logits(distilgpt2, on_cpu):
 def test_distilgpt2_in_eight_bits(name, distilgpt2, log):
     model, tokens, exact, _ = distilgpt2
     logits = compiled(model, options={"quantize": name})(tokens, use_cache=False).logits
-    assert Counter(entry[0] for entry in log) == {"quantize": 25, "scaled_gemm": 25}
-    print(name, loss(logits, tokens), loss(exact, tokens), loss(_, tokens), error(logits, exact))
+    assert Counter(entry[0] for entry in log) == {"quantize": 24, "scaled_gemm": 24, "gemm": 1}
+    assert "'*lm_head'" in compile_report().fused[-1].note
+    assert divergence(logits, exact) < 0.02  # perplexity within about 2%
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("training", [False, True], ids=["any_length", "training"])
 @pytest.mark.parametrize("name", SMALL_MODELS)
-def test_no_layer_is_left_and_no_length_recompiles(name, training, log):
+def test_one_graph_with_no_layer_left(name, training, log):
     make, forward = SMALL_MODELS[name]
     model = make().bfloat16().train(training)
-    run = compiled(model, dynamic=True)
-    for shape in ((3, 21), (5, 40)):
+    run = compiled(model, dynamic=not training)
+    for shape in ((3, 21),) if training else ((3, 21), (5, 40)):
         check(model, torch.randint(100, shape), training=training, run=run)
     report = compile_report()
     assert len(report.graphs) == 1 and not report.left

@@ -179,6 +179,13 @@ def test_what_stays_in_16_bits(layer, depth, why, log):
     assert why in notes()
 
 
+def test_layers_can_be_named_to_stay_in_16_bits(log):
+    compiled(Decoder().bfloat16(), options={"quantize": "int8", "unquantized": ["[qv]", "gate"]})(
+        randn(M, K)
+    )
+    assert fused() == ["gemm bias", "gemm", "gated_linear silu", "scaled_gemm residual"]
+
+
 def test_a_call_that_records_gradients_is_not_quantised(log):
     with pytest.warns(UserWarning, match="is for inference"):
         check(Decoder().bfloat16(), randn(M, K), training=True, options={"quantize": "fp8"})
