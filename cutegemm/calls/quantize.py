@@ -13,9 +13,9 @@ from cutegemm.planning.quantize import (
     BLOCK,
     CHUNK,
     LIMITS,
+    PEAK_BLOCKS,
     RECIPES,
     SMALLEST_SCALE,
-    THREADS,
     QuantizeSpec,
     Tiling,
 )
@@ -188,7 +188,7 @@ class _Launcher:
             x = x.contiguous()
         peaks = None
         if self._two_passes:
-            peaks = torch.empty(THREADS, dtype=torch.int32, device=self._device)
+            peaks = torch.empty(PEAK_BLOCKS, dtype=torch.int32, device=self._device)
         self._kernel(
             x.data_ptr(),
             values.data_ptr(),

@@ -23,6 +23,7 @@ from cutegemm.planning.quantize import (
     CHUNK,
     LIMITS,
     MAX_THREADS,
+    PEAK_BLOCKS,
     SMALLEST_SCALE,
     THREADS,
     WARP,
@@ -39,7 +40,8 @@ DTYPES = {
 }
 MAGNITUDES = 0x7FFF7FFF  # two 16-bit floats, less their signs
 FAR = 2**20  # more than any tile's side
-LAUNCH = {"use_pdl": True}
+# With the GEMM's carveout, the two can share an SM while one ends and the other begins.
+LAUNCH = {"use_pdl": True, "preferred_smem_carveout": 100}
 
 
 class Geometry(NamedTuple):
@@ -49,7 +51,7 @@ class Geometry(NamedTuple):
 
 
 class Quantize:
-    """The host's side. `peaks` is a workspace of THREADS words, for the recipe "tensor" alone."""
+    """The host's side. `peaks` is PEAK_BLOCKS words of workspace, for the recipe "tensor"."""
 
     def __init__(self, spec: QuantizeSpec) -> None:
         self.spec = spec
@@ -75,9 +77,10 @@ class Quantize:
         block = (tiling.lanes, tiling.levels, 1)
         if cutlass.const_expr(spec.recipe == "tensor"):
             find_peaks(spec, x, peaks, geometry).launch(
-                grid=(cutlass.min(tiling.tiles, THREADS), 1, 1),
+                grid=(cutlass.min(tiling.tiles, PEAK_BLOCKS), 1, 1),
                 block=block,
                 max_number_threads=(THREADS, 1, 1),
+                min_blocks_per_mp=4,  # or ptxas saves registers by keeping fewer loads in flight
                 stream=stream,
                 **LAUNCH,
             )
@@ -99,7 +102,7 @@ def find_peaks(
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()  # the kernel before may still write x, or use `peaks`
     peak = Int32(0)
-    for tile in cutlass.range(block, geometry.tiling.tiles, blocks, unroll=2):
+    for tile in cutlass.range(block, geometry.tiling.tiles, blocks, unroll=1):
         peak = cutlass.max(peak, peak_of(Share.of(spec, geometry, tile).load(x)))
     peak = peak_of_warps(peak, 0, THREADS // WARP)
     if thread_index() == 0:
@@ -150,8 +153,10 @@ def quantize_tiles(
         peak = Int32(0)
         if cutlass.const_expr(spec.recipe == "128x128"):
             peak = peak_of(held)
-        elif thread < tiling.tiles:
-            peak = at(peaks, Int32, thread)[0]
+        else:
+            last = cutlass.min(tiling.tiles, PEAK_BLOCKS) - 1
+            for i in cutlass.range_constexpr(0, PEAK_BLOCKS, THREADS):
+                peak = cutlass.max(peak, at(peaks, Int32, cutlass.min(thread + i, last))[0])
         scale = scale_for(spec, peak_of_warps(peak, 0, THREADS // WARP))
         share.store_all(values, held, scale)
         if thread == 0:

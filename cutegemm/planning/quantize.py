@@ -12,6 +12,7 @@ CHUNK = 8  # elements that a thread moves at once: 16 bytes in, 8 out
 WARP = 32
 THREADS = 256
 MAX_THREADS = 1024
+PEAK_BLOCKS = 512  # that look for a whole tensor's peak: about four for each SM
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`quantize` gives the bits of its twin in torch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -146,7 +148,15 @@ def test_a_graph_on_a_side_stream_follows_new_values(recipe):
         assert_same(results, quantize_with_torch(source * 2, E4M3, recipe))
 
 
+def test_a_thread_that_has_not_used_the_gpu_before():
+    x = varied(64, 256)
+    first = quantize(x)
+    with ThreadPoolExecutor(1) as threads:
+        assert_same(threads.submit(quantize, x).result(), first)
+
+
 @every_recipe
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_the_host_never_waits_and_the_bits_never_change(recipe):
     x = varied(1024, 4096)
     first = quantize(x, E4M3, recipe)
