@@ -3,7 +3,7 @@ import json
 import pytest
 
 from cutegemm.bench.models import summary
-from cutegemm.bench.models.kernels import CUBLAS, OTHER, OUR_GEMM, Launch, tally
+from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, OTHER, OUR_GEMM, Launch, kind_of, tally
 from cutegemm.bench.models.results import Curve, Kernel, Outcome, Results, Row, load, to_json
 from cutegemm.bench.models.workloads import EAGER, INDUCTOR, OURS
 from cutegemm.cli import main
@@ -51,6 +51,28 @@ def stored(tmp_path):
 
 def bench(*arguments):
     return main(["bench", "models", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("kernel_cutlass_gemm_kernel_KernelSpecsignatureSignaturedtypebfloat16", OUR_GEMM),
+        ("kernel_cutlass_reduce_partials_KernelSpecsignatureSignaturedtypebfloat16", OUR_GEMM),
+        ("nvjet_sm90_tst_96x128_64x7_2x1_v_bz_bias_TNN", CUBLAS),
+        ("void cublasLt::splitKreduce_kernel<32, 16, int, float, __nv_bfloat16>", CUBLAS),
+        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_128x32_8x5_nn_align1>", CUBLAS),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", ATTENTION),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_gemm_view_4", OTHER),
+        ("Memset (Unknown)", OTHER),
+    ],
+)
+def test_kernels_are_told_apart_by_name(name, kind):
+    assert kind_of(name) == kind
+
+
+def test_one_disturbed_step_does_not_move_the_profile():
+    launches = [Launch("norm", 0, 1), Launch("norm", 2, 90), Launch("norm", 91, 92)]
+    assert tally(launches, 3) == [Kernel("norm", OTHER, 1, 1)]
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():

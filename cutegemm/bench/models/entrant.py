@@ -56,18 +56,19 @@ class Entrant:
         return self._build(self._contender, torch.bfloat16)
 
     def _build(self, contender: str, dtype: torch.dtype) -> Network:
+        gc.collect()  # an earlier network and its forward function refer to each other
+        torch.cuda.empty_cache()
         workload, device = self._workload, self.replay_class.device
         return NETWORKS[workload.family](workload.config, compiler(contender), dtype, device)
 
     def _store_reference(self, name: str, dtype: torch.dtype) -> None:
         network = self._build(EAGER, dtype)
+        if network.trains:  # float32 activations would take more memory than any contender's
+            network.model.gradient_checkpointing_enable()
         if name == IMITATED_FP8:
             imitate_fp8(network.model)
         for case in self._workload.cases:
             self._store(name, case, network.step(case)())
-        del network
-        gc.collect()  # a network and its forward function refer to each other
-        torch.cuda.empty_cache()
 
     def _store(self, contender: str, case: Case, results: dict[str, Tensor]) -> None:
         on_host = {name: result.cpu() for name, result in results.items()}

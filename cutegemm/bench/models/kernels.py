@@ -1,7 +1,9 @@
 """Whose kernels a step runs, and how much of its time each one takes."""
 
 import collections
+import math
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -42,13 +44,14 @@ def own_times(launches: Sequence[Launch]) -> Iterator[tuple[str, float]]:
 
 
 def tally(launches: Sequence[Launch], steps: int) -> list[Kernel]:
-    """The kernels of one step, slowest first, from the launches of several."""
+    """The kernels of one step, slowest first, each with its median time over the steps."""
     times = collections.defaultdict(list)
     for name, seconds in own_times(launches):
         short = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)[:NAME_LENGTH]
         times[short, kind_of(name)].append(seconds)
-    kernels = [
-        Kernel(name, kind, round(len(each) / steps), round(sum(each) / steps, 9))
-        for (name, kind), each in times.items()
-    ]
+    kernels = []
+    for (name, kind), each in times.items():
+        count = math.ceil(len(each) / steps)
+        seconds = statistics.median(sum(each[i : i + count]) for i in range(0, len(each), count))
+        kernels.append(Kernel(name, kind, count, round(seconds, 9)))
     return sorted(kernels, key=lambda kernel: -kernel.seconds)

@@ -38,7 +38,7 @@ class Network:
         self.config = transformers.AutoConfig.for_model(self.family, **config)
         torch.manual_seed(0)
         with torch.device(device):
-            self.model: nn.Module = self.auto_class.from_config(
+            self.model = self.auto_class.from_config(
                 self.config, dtype=torch.bfloat16, attn_implementation=_UNMASKED, **self.options
             )
         for name, parameter in self.model.named_parameters():

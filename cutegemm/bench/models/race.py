@@ -22,7 +22,7 @@ from cutegemm.bench.models.worker import Failure, Worker
 from cutegemm.bench.models.workloads import EAGER, FLOAT32, OURS_FP8, Case, Workload
 from cutegemm.bench.timer import summarise_rounds
 
-PROFILED_STEPS = 3
+PROFILED_STEPS = 5
 
 
 class Race:

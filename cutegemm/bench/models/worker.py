@@ -75,6 +75,6 @@ def _serve(make: Callable[[], object], pipe: Connection) -> None:
         except Exception as error:
             traceback.print_exc()
             lines = [line for line in str(error).splitlines() if line.strip()]
-            answer = Failure(f"{type(error).__name__}: {' '.join(lines[:2])}"[:300])
+            answer = Failure(f"{type(error).__name__}: {' '.join(lines[:2])}"[:160])
         with contextlib.suppress(BrokenPipeError):
             pipe.send(answer)
