@@ -14,8 +14,8 @@ def example(size: int | torch.SymInt) -> int | None:
 
 
 def is_column_major(matrix: torch.Tensor) -> bool:
-    rows, columns = (example(stride) for stride in matrix.stride()[-2:])
-    return rows == 1 and columns not in (0, 1)
+    strides = matrix.stride()
+    return example(strides[-2]) == 1 and example(strides[-1]) not in (0, 1)
 
 
 def with_aligned_rows(matrix: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -43,11 +43,10 @@ def with_aligned_rows(matrix: torch.Tensor, dtype: torch.dtype | None = None) ->
 
 
 def _has_aligned_rows(matrix: torch.Tensor) -> bool:
-    *outer, inner = (
-        None if example(size) in (0, 1) else example(stride)
-        for size, stride in zip(matrix.shape, matrix.stride(), strict=True)
-    )
-    starts = (example(matrix.storage_offset()), *outer)
-    return inner in (None, 1) and not any(
-        start * matrix.itemsize % TMA_ALIGNMENT for start in starts if start
-    )
+    shape, strides = matrix.shape, matrix.stride()
+    starts = example(matrix.storage_offset()) or 0
+    for size, stride in zip(shape[:-1], strides, strict=False):
+        if example(size) != 1:
+            starts |= example(stride) or 0
+    along_rows = example(strides[-1]) == 1 or example(shape[-1]) == 1
+    return along_rows and starts * matrix.itemsize % TMA_ALIGNMENT == 0

@@ -1,12 +1,11 @@
 """What each differentiable op saves, and how its backward pass uses that."""
 
-import functools
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from cutegemm.integration import functions
+from cutegemm.integration import functions, runners
 from cutegemm.integration.activation_names import named
 from cutegemm.integration.alignment import with_aligned_rows
 from cutegemm.integration.gradients import (
@@ -19,8 +18,7 @@ from cutegemm.integration.gradients import (
     through_activation,
     through_gate,
 )
-
-ops = torch.ops.cutegemm
+from cutegemm.integration.route import goes_straight
 
 
 def gemm(*arguments: Any) -> Tensor:
@@ -81,12 +79,11 @@ class _Gemm(torch.autograd.Function):
         keep: bool,
     ) -> tuple[Tensor, Tensor | None]:
         _check_differentiable(activation)
-        arguments = (a, b, bias, c, activation, alpha, beta, out_dtype)
-        with torch._C._AutoDispatchBelowAutograd():
-            if keep:
-                result, preactivation = ops.gemm_keeping.default(*arguments)
-            else:
-                result, preactivation = ops.gemm.default(*arguments), None
+        arguments = ((a, b, bias, c), activation, alpha, beta, out_dtype)
+        if keep:
+            result, preactivation = _unrecorded("gemm_keeping", *arguments)
+        else:
+            result, preactivation = _unrecorded("gemm", *arguments), None
         needs_a, needs_b = ctx.needs_input_grad[:2]
         kept = None if activation is None else preactivation if keep else result
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, kept)
@@ -113,13 +110,14 @@ class _Gemm(torch.autograd.Function):
                 grad_c = grad_c * beta if beta else torch.zeros_like(grad_c)
         if needs_a or needs_b:
             # Both products read it, so any copy is made here, once, and not by each of them.
-            operand = with_aligned_rows(as_matrices(grad, wanted_a, wanted_b), dtype)
+            matrices = as_matrices(grad, wanted_a, wanted_b)
+            operand = with_aligned_rows(matrices, dtype)
             if needs_a:
                 grad_a = left_gradient(operand, wanted_a, b, alpha)
             if needs_b:
                 grad_b = right_gradient(operand, a, wanted_b, alpha)
-            if grad.dtype == dtype:  # so that Inductor need not store the unaligned one as well
-                grad = operand.reshape(grad.shape)
+            if operand is not matrices and grad.dtype == dtype:
+                grad = operand.reshape(grad.shape)  # or Inductor would store both for the bias
         if needs_bias:
             grad_bias = sum_to(grad, *ctx.addends[0])
         return grad_a, grad_b, grad_bias, grad_c, *(None,) * 5
@@ -131,8 +129,7 @@ class _GatedLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         _check_differentiable(activation)
-        with torch._C._AutoDispatchBelowAutograd():
-            result, gate, up = ops.gated_linear_keeping.default(x, w_gate, w_up, activation)
+        result, gate, up = _unrecorded("gated_linear_keeping", (x, w_gate, w_up), activation)
         needs_x, *needs_weights = ctx.needs_input_grad[:3]
         weights = (w_gate, w_up) if needs_x else (None, None)
         ctx.save_for_backward(x if any(needs_weights) else None, *weights, gate, up)
@@ -158,7 +155,7 @@ class _GatedLinear(torch.autograd.Function):
                 continue
             operand = with_aligned_rows(as_matrices(half, wanted_x, wanted_weights[i]))
             if needs_x:  # the second product's epilogue adds the first
-                grad_x = functions.gemm(operand, torch.atleast_2d(weights[i]), c=grad_x)
+                grad_x = functions.gemm(operand, weights[i], c=grad_x)
             if needs_weights[i]:
                 grad_weights[i] = right_gradient(operand, x, wanted_weights[i]).t()
         return None if grad_x is None else grad_x.view(wanted_x.shape), *grad_weights, None
@@ -171,8 +168,7 @@ class _GroupedGemm(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, *rest: Any) -> Tensor:
         if rest[0] is not None or rest[1] is not None:
             refuse("grouped_gemm with scales")
-        with torch._C._AutoDispatchBelowAutograd():
-            result = ops.grouped_gemm.default(a, b, offs, *rest)
+        result = _unrecorded("grouped_gemm", (a, b, offs), *rest)
         needs_a, needs_b = ctx.needs_input_grad[:2]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offs)
         ctx.wanted, ctx.dtype = (Wanted.like(a), Wanted.like(b)), a.dtype
@@ -183,11 +179,18 @@ class _GroupedGemm(torch.autograd.Function):
         a, b, offs = ctx.saved_tensors
         wanted_a, wanted_b = ctx.wanted
         needs_a, needs_b = ctx.needs_input_grad[:2]
-        multiply = functools.partial(functions.grouped_gemm, offs=offs)
-        grad = with_aligned_rows(grad, ctx.dtype)
-        grad_a = wanted_a.product(multiply, grad, b.mT) if needs_a else None
-        grad_b = wanted_b.product(multiply, a.mT, grad) if needs_b else None
+        grad, grouped = with_aligned_rows(grad, ctx.dtype), functions.grouped_gemm
+        grad_a = wanted_a.product(grouped, grad, b.mT, offs=offs) if needs_a else None
+        grad_b = wanted_b.product(grouped, a.mT, grad, offs=offs) if needs_b else None
         return grad_a, grad_b, *(None,) * 5
+
+
+def _unrecorded(op: str, tensors: tuple, *settings: Any) -> Any:
+    """The op below autograd. In eager mode a second trip through the dispatcher is spared."""
+    if goes_straight(*tensors):
+        return getattr(runners, op)(*tensors, *settings)
+    with torch._C._AutoDispatchBelowAutograd():
+        return getattr(torch.ops.cutegemm, op).default(*tensors, *settings)
 
 
 def _check_differentiable(activation: str | None) -> None:

@@ -5,7 +5,7 @@ All of it is itself differentiable, so second derivatives need nothing more.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -57,8 +57,10 @@ def through_gate(
 def sum_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The gradient of a tensor of this shape and type that was broadcast to `grad`'s shape."""
     if dimensions := _broadcast_dimensions(grad.shape, shape):
-        grad = grad.sum(dimensions, keepdim=True, dtype=torch.promote_types(grad.dtype, dtype))
-    return grad.reshape(shape).to(dtype)
+        grad = grad.sum(dimensions, dtype=torch.promote_types(grad.dtype, dtype))
+    if not grad.dim() == len(shape) == 1:  # a bias, the usual case, has its shape already
+        grad = grad.reshape(shape)
+    return grad if grad.dtype == dtype else grad.to(dtype)
 
 
 class Wanted(NamedTuple):
@@ -69,11 +71,11 @@ class Wanted(NamedTuple):
 
     @staticmethod
     def like(operand: Tensor) -> "Wanted":
-        return Wanted(tuple(operand.shape), operand.dim() > 1 and is_column_major(operand))
+        return Wanted(operand.shape, operand.dim() > 1 and is_column_major(operand))
 
-    def product(self, multiply: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def product(self, multiply: Callable[..., Tensor], x: Tensor, y: Tensor, **rest: Any) -> Tensor:
         """`x @ y`, lying in memory as the operand does, so that autograd need not copy it."""
-        return multiply(y.mT, x.mT).mT if self.column_major else multiply(x, y)
+        return multiply(y.mT, x.mT, **rest).mT if self.column_major else multiply(x, y, **rest)
 
 
 def as_matrices(grad: Tensor, a: Wanted, b: Wanted) -> Tensor:
@@ -90,27 +92,28 @@ def left_gradient(grad: Tensor, wanted: Wanted, b: Tensor, alpha: float = 1.0) -
     if b.dim() > 2:
         return _summed_product(wanted, grad, b.mT, alpha)
     transposed = b.mT if b.dim() == 2 else b.unsqueeze(0)
-    if len(wanted.shape) > 2:
+    if len(wanted.shape) != 2:
         return functions.gemm(grad, transposed, alpha=alpha).view(wanted.shape)
-    return _summed_product(wanted, grad, transposed, alpha)
+    return wanted.product(functions.gemm, grad, transposed, alpha=alpha)
 
 
 def right_gradient(grad: Tensor, a: Tensor, wanted: Wanted, alpha: float = 1.0) -> Tensor:
     """That of `b`."""
-    a = torch.atleast_2d(a)
-    if len(wanted.shape) <= 2:
-        a = a.flatten(0, -2)
+    if a.dim() == 1:
+        a = a.unsqueeze(0)
+    if len(wanted.shape) > 2:
+        return _summed_product(wanted, a.mT, grad, alpha)
     if len(wanted.shape) == 1:
-        return functions.gemm(grad.squeeze(-1), a, alpha=alpha)
-    return _summed_product(wanted, a.mT, grad, alpha)
+        return functions.gemm(grad.squeeze(-1), a.flatten(0, -2), alpha=alpha)
+    return wanted.product(functions.gemm, a.flatten(0, -2).mT, grad, alpha=alpha)
 
 
 def _summed_product(wanted: Wanted, x: Tensor, y: Tensor, alpha: float) -> Tensor:
     """A broadcast operand's gradient is a sum over the batch, whose terms stay in float32."""
     summed = any(_broadcast_dimensions(each.shape[:-2], wanted.shape[:-2]) for each in (x, y))
     wide = torch.promote_types(x.dtype, torch.float32) if summed else None
-    multiply = functools.partial(functions.gemm, alpha=alpha, out_dtype=wide)
-    return sum_to(wanted.product(multiply, x, y), wanted.shape, x.dtype)
+    product = wanted.product(functions.gemm, x, y, alpha=alpha, out_dtype=wide)
+    return sum_to(product, wanted.shape, x.dtype)
 
 
 def _broadcast_dimensions(full: Sequence[int], shape: Sequence[int]) -> list[int]:

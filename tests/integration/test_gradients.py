@@ -54,11 +54,13 @@ def test_every_pair_of_ranks(a, b, transposed, float64):
     assert_derivatives(lambda a, b: gemm(laid_out(a), laid_out(b), alpha=2), a, b)
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (5,), (3, 1), (2, 1, 5), (2, 3, 5)])
-def test_addends_that_broadcast(shape, float64):
-    assert_derivatives(
-        lambda a, b, bias, c: gemm(a, b, bias=bias, c=c, beta=3), (2, 3, 4), (4, 5), shape, shape
-    )
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (3, 1), (1, 1, 5), (1, 3, 5)])
+def test_addends_that_broadcast(shape, batch, float64):
+    def function(a, b, bias, c):
+        return gemm(a, b, bias=bias, c=c, beta=3)
+
+    assert_derivatives(function, (batch, 3, 4), (4, 5), shape, shape)
 
 
 @pytest.mark.parametrize("x", [(4,), (3, 4), (2, 3, 4)])
