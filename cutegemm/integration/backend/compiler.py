@@ -71,9 +71,9 @@ class _Steps(CustomGraphPass):
         for users_pass in own if isinstance(own, Sequence) else [own]:
             users_pass(graph)
         self._record("captured", graph)
-        # A weight that is padded in every call could not be quantised once.
+        # A weight that is padded or packed in every call could not be quantised once.
         unquantized = self._options.quantize is None
-        fuse(graph, self._report, any_device=self._options.dry_run, may_pad_weights=unquantized)
+        fuse(graph, self._report, any_device=self._options.dry_run, may_copy_weights=unquantized)
         self._record("fused", graph)
 
     def uuid(self) -> bytes:

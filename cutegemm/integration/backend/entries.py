@@ -31,13 +31,13 @@ def describe_call(call: Node, note: str) -> Fused:
         key: _operand(value(each)) if isinstance(each, Node) else each
         for key, each in arguments.items()
     }
-    return Fused(_layer(call), is_backward(call), _sizes(shape), name, tuple(parts), note, plain)
+    return Fused(layer_of(call), is_backward(call), _sizes(shape), name, tuple(parts), note, plain)
 
 
 def describe_left(product: Node, reason: str) -> Left:
     a, b = map(value, factors(product))
     shape = (a.shape[-2], b.shape[-1], a.shape[-1])
-    return Left(_layer(product), is_backward(product), _sizes(shape), reason)
+    return Left(layer_of(product), is_backward(product), _sizes(shape), reason)
 
 
 def listing(graph: Graph) -> str:
@@ -59,7 +59,7 @@ def listing(graph: Graph) -> str:
     return "\n".join(lines)
 
 
-def _layer(node: Node) -> str:
+def layer_of(node: Node) -> str:
     """The innermost module's name, as in `named_modules`. Empty outside any submodule."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     path = list(stack.values())[-1][0] if stack else ""

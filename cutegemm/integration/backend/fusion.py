@@ -8,10 +8,11 @@ too. torch's partitioner then decides what to save, as it does for any other gra
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph
 
-from cutegemm.integration.backend.entries import describe_call, describe_left
+from cutegemm.integration.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.integration.backend.epilogue import match_epilogue
 from cutegemm.integration.backend.gating import find_gated_pairs
 from cutegemm.integration.backend.nodes import mark_backward
+from cutegemm.integration.backend.packing import find_projections, pack
 from cutegemm.integration.backend.padding import pad_result, pad_shared_operands
 from cutegemm.integration.backend.products import find_products, normalise, refusal
 from cutegemm.integration.backend.report import GraphReport
@@ -19,7 +20,7 @@ from cutegemm.integration.backend.report import GraphReport
 ENTRY = "cutegemm_entry"  # the key in `Node.meta` of a call's entry in the report
 
 
-def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_pad_weights: bool) -> None:
+def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weights: bool) -> None:
     """`any_device` takes tensors on the CPU too, for a graph that will not be run."""
     graph.eliminate_dead_code()
     mark_backward(graph)
@@ -37,10 +38,13 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_pad_weights
         if not product._erased:
             epilogue = match_epilogue(product)
             notes[epilogue.fuse()] = epilogue.note
+    if may_copy_weights:
+        for group in find_projections(notes):
+            others = ", ".join(layer_of(call).rpartition(".")[2] or "another" for call in group[1:])
+            notes[pack(group)] = f"in one call with {others}"
+        notes = {pad_result(call): note for call, note in notes.items() if not call._erased}
     stable_topological_sort(graph)
 
-    if may_pad_weights:
-        notes = {pad_result(call): note for call, note in notes.items()}
     calls = sorted(notes)
     pad_shared_operands(calls)
     for call in calls:

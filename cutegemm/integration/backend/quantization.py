@@ -5,7 +5,6 @@ quantised in the graph, once for all the calls that read it.
 """
 
 import dataclasses
-import operator
 from collections.abc import Collection, Hashable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -33,8 +32,6 @@ LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 SMALLEST_SCALE = 2.0**-126  # as in `quantize`: a row of zeros has a scale with a finite inverse
 K_MULTIPLE = 16  # TMA's alignment, in elements of one byte
 WEIGHT_VIEWS = (*RESHAPES, PERMUTE, CAST, aten.slice.Tensor, aten.select.int)
-BY_KERNEL = False
-FAST_ACCUM = False
 
 
 class Quantizer:
@@ -93,7 +90,7 @@ class Quantizer:
             activation = None if products else arguments["activation"]
             epilogue = (arguments.get("bias"), arguments.get("c"), activation, value(call).dtype)
             products.append(
-                editor.call(ops.scaled_gemm.default, a, b, scale_a, scale_b, *epilogue, FAST_ACCUM)
+                editor.call(ops.scaled_gemm.default, a, b, scale_a, scale_b, *epilogue, False)
             )
         # The gate's multiplication is left to Inductor, which joins it to the next quantisation.
         result = editor.call(aten.mul.Tensor, *products) if gated else products[0]
@@ -149,9 +146,6 @@ def _weights(call: Node) -> list[Node]:
 def _quantize_rows(x: Node, dtype: torch.dtype, editor: Editor) -> tuple[Node, Node]:
     """In torch's operations, so that Inductor does it in the kernel that computes `x`."""
     call, largest = editor.call, LARGEST[dtype]
-    if BY_KERNEL:
-        both = call(ops.quantize.default, x, dtype, "row")
-        return call(operator.getitem, both, 0), call(operator.getitem, both, 1)
     wide = editor.cast(x, torch.float32)
     peak = call(aten.amax.default, call(aten.abs.default, wide), [1], True)
     scale = call(aten.clamp_min.default, call(aten.div.Tensor, peak, largest), SMALLEST_SCALE)

@@ -111,7 +111,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "
 
 
 def small_llama():
-    config = transformers.LlamaConfig(num_attention_heads=2, num_key_value_heads=1, **SIZES)
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **SIZES)
     return FirstOutput(transformers.LlamaModel(config), use_cache=False)
 
 
@@ -130,9 +130,9 @@ SMALL_MODELS = {
         small_gpt2,
         ["gemm bias", "gemm bias residual", "gemm bias gelu_tanh", "gemm bias residual", "gemm"],
     ),
-    "llama": (small_llama, [*["gemm"] * 3, "gemm residual", "gated_linear silu", "gemm residual"]),
+    "llama": (small_llama, ["gemm", "gemm residual", "gated_linear silu", "gemm residual"]),
     "bert": (
         small_bert,
-        [*["gemm bias"] * 3, "gemm bias residual", "gemm bias gelu", "gemm bias residual"],
+        ["gemm bias", "gemm bias residual", "gemm bias gelu", "gemm bias residual"],
     ),
 }

@@ -178,6 +178,37 @@ def test_the_halves_are_not_copied(log):
     assert (gate.data_ptr(), up.data_ptr()) == (w.data_ptr(), w[N // 2 :].data_ptr())
 
 
+class Attention(nn.Module):
+    def __init__(self, width=K, returns_keys=False):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(width, width, bias=name != "k") for name in "qkv")
+        self.returns_keys = returns_keys
+
+    def forward(self, x):
+        layers = self.q, self.k, self.v
+        q, k, v = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in layers)
+        return F.scaled_dot_product_attention(q, k, v), k if self.returns_keys else None
+
+
+@both_modes
+@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
+def test_small_projections_share_a_call_and_follow_their_weights(training, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model = Attention().to(dtype)
+    run = compiled(model)
+    for _ in range(2):
+        check(model, rows().to(dtype), training=training, autocast=autocast, run=run)
+        model.v.weight.data.neg_()
+    assert fused() == ["gemm bias"]
+    assert "in one call with k, v" in notes()
+
+
+@pytest.mark.parametrize(("width", "returns_keys"), [(1024, False), (K, True)])
+def test_projections_that_are_large_or_returned_stay_apart(width, returns_keys):
+    check(Attention(width, returns_keys).bfloat16(), randn(2, 8, width))
+    assert fused() == ["gemm bias", "gemm", "gemm bias"]
+
+
 def test_a_checkpointed_block_is_computed_again(log):
     block = Block().bfloat16().requires_grad_(False)
 

@@ -64,5 +64,5 @@ def test_one_graph_with_no_layer_left(name, training, log):
     report = compile_report()
     assert len(report.graphs) == 1 and not report.left
     assert [each.replace("_keeping", "") for each in fused()] == forward
-    weights = len(forward) + (name == "llama")
+    weights = {"gpt2": 5, "llama": 7, "bert": 6}[name]
     assert len(fused(backward=True)) == 2 * weights * training
