@@ -30,9 +30,9 @@ from cutegemm.planning.planner import rank
 from cutegemm.planning.spec import KernelConfig
 
 FORMAT = {"format": "cutegemm-calibration", "version": 1}
-CANDIDATES = 8
+CANDIDATES = 14
 ROUNDS = 3
-TRAINING = 150, 1  # count and seed
+TRAINING = 100, 1  # count and seed
 
 
 class Measurements(NamedTuple):
@@ -71,8 +71,8 @@ class Measurements(NamedTuple):
 
 
 def training_cases(count: int, seed: int) -> list[Case]:
-    """Random shapes; as many with a model's round widths; some with each slower epilogue; and a
-    few whose rows threads have to load."""
+    """Random shapes; as many of a middling height, where the choice is hardest; as many with a
+    model's round widths; and some with each slower epilogue, odd rows and other form."""
     ragged = random_cases(2 * count, seed)
     round_ = [
         Case(
@@ -95,8 +95,24 @@ def training_cases(count: int, seed: int) -> list[Case]:
     odd_k = [
         dataclasses.replace(case, k=case.k + 1) for case in ragged[: count // 4] if case.m <= 64
     ]
+    middling = [case for case in random_cases(4 * count, seed + 1) if 64 <= case.m <= 2048][:count]
+    narrow = [
+        dataclasses.replace(case, n=case.n // 4, bias=True, residual=i % 2 == 0)
+        for i, case in enumerate(round_[: count // 2])
+    ]
+    forms = [
+        variant
+        for case in round_[: count // 8]
+        for variant in (
+            dataclasses.replace(case, dtype="e4m3", scales="row"),
+            dataclasses.replace(case, dtype="e4m3", scales="block"),
+            dataclasses.replace(case, activation="silu", gated=True),
+            dataclasses.replace(case, m=4 * case.m, n=case.n // 4, groups=16),
+        )
+    ]
+    cases = (*ragged[:count], *middling, *round_, *narrow, *epilogues, *odd_k, *forms)
     benchmarked = {case for cases in SUITES.values() for case in cases}
-    return [c for c in (*ragged[:count], *round_, *epilogues, *odd_k) if c not in benchmarked]
+    return [c for c in cases if c not in benchmarked]
 
 
 def measure(cases: Iterable[Case], every_kernel: bool = True) -> Measurements:
@@ -105,39 +121,55 @@ def measure(cases: Iterable[Case], every_kernel: bool = True) -> Measurements:
     return Measurements(local_device(), {case: race(case, some, ROUNDS) for case, some in races})
 
 
-def fit(measured: Measurements) -> cost.Constants:
+class Samples(NamedTuple):
+    """Every timing of some measurements, as the model sees it."""
+
+    traits: cost.Traits
+    shapes: cost.Shape
+    cycles: np.ndarray
+    cases: np.ndarray  # the index of each one's
+
+    @staticmethod
+    def of(measured: Measurements) -> "Samples":
+        plans, shapes, seconds, cases = [], [], [], []
+        for index, (case, race_) in enumerate(measured.races.items()):
+            for choice, time in race_.items():
+                lowered, plan, _ = decision_for(case, measured.device, choice)
+                plans.append((plan.spec, choice))
+                shapes.append(cost.Shape.of(lowered.problem))
+                seconds.append(time)
+                cases.append(index)
+        return Samples(
+            cost.Traits.of(plans, measured.device),
+            cost.Shape(*np.array(shapes, dtype=float).T),
+            np.array(seconds) * measured.device.clock_hz,
+            np.array(cases),
+        )
+
+
+def fit(samples: Samples, device: Device) -> cost.Constants:
     """Least squares on the logarithm. Most of each case's common error is forgiven, and slow
     candidates weigh less, because only the order among the fast ones decides a plan."""
     from scipy.optimize import least_squares
 
-    samples, seconds, weights, groups = [], [], [], []
-    for group, (case, race_) in enumerate(measured.races.items()):
-        for choice, time in race_.items():
-            lowered, plan, _ = decision_for(case, measured.device, choice)
-            problem = lowered.problem.swapped() if choice.swapped else lowered.problem
-            samples.append((plan.spec, cost.Shape.of(problem), choice.splits))
-            seconds.append(time)
-            weights.append(1.0 if time < 1.25 * min(race_.values()) else 0.35)
-            groups.append(group)
-    specs = list({spec for spec, _, _ in samples})
-    indexed = [(specs.index(spec), shape, splits) for spec, shape, splits in samples]
-    cycles, weight = np.array(seconds) * measured.device.clock_hz, np.array(weights)
+    traits, shapes, cycles, cases = samples
+    fastest = np.full(cases.max() + 1, np.inf)
+    np.minimum.at(fastest, cases, cycles)
+    weight = np.maximum((fastest[cases] / cycles) ** 3, 0.2)
 
     def residuals(values: np.ndarray) -> np.ndarray:
-        constants = cost.Constants(*values.tolist())
-        kernels = [cost.KernelCost(spec, measured.device, constants) for spec in specs]
-        error = np.log(
-            [kernels[i].cycles(shape, splits)[0] for i, shape, splits in indexed] / cycles
-        )
-        common = np.bincount(groups, error * weight) / np.bincount(groups, weight)
-        return weight * (error - 0.7 * common[groups])
+        model = cost.Model(traits, device, cost.Constants(*values.tolist()))
+        error = np.log(model.cycles(shapes)[0] / cycles)
+        common = np.bincount(cases, error * weight) / np.bincount(cases, weight)
+        # A slight pull keeps in place a constant on which no measurement bears.
+        pull = 0.003 * (values - start) / np.maximum(start, 0.05)
+        return np.concatenate([weight * (error - 0.7 * common[cases]), pull])
 
-    lowest = [1.0] + [0.0] * (len(cost.FITTED) - 1)
     start = np.maximum(cost.FITTED, 1e-3)
     found = least_squares(
         residuals,
         start,
-        bounds=(lowest, np.inf),
+        bounds=(0, np.inf),
         x_scale="jac",
         loss="soft_l1",
         f_scale=0.04,
@@ -183,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if arguments.action == "fit":
-        text = json.dumps(fit(measured)._asdict(), indent=1) + "\n"
+        text = json.dumps(fit(Samples.of(measured), measured.device)._asdict(), indent=1) + "\n"
         write_atomically(cost.CONSTANTS_FILE, text.encode())
         print(text, end="")
     else:

@@ -166,8 +166,8 @@ def _check_dtypes(request: Request) -> None:
     for name, tensor in operands:
         if request.scaled and tensor.dtype not in (*FP8_DTYPES, torch.int8):
             raise TypeError(
-                f"{name} is {tensor.dtype}, and scales are for float8_e4m3fn, float8_e5m2 and int8: "
-                "pass what cutegemm.quantize returns"
+                f"{name} is {tensor.dtype}, and scales are for float8_e4m3fn, float8_e5m2 and "
+                "int8: pass what cutegemm.quantize returns"
             )
         if not request.scaled and tensor.dtype not in INPUT_DTYPES:
             scaled_call = "pass scale_a and scale_b" if form is GROUPED else "call scaled_gemm"

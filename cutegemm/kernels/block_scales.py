@@ -71,14 +71,24 @@ class ScaleLoader:
     ) -> None:
         """Rows past the edge keep stale scales, since their sums are never stored."""
         mScale, sScale = self.mScales[operand], self.sScales[operand][None, None, stage]
-        blocks = sScale.shape[1]
-        atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Float32, num_bits_per_copy=32)
+        count, blocks = sScale.shape
         for block in cutlass.range_constexpr(blocks):
             k = cutlass.min(
                 k_tile * blocks + block, mScale.shape[1] - 1
             )  # zeros need a finite scale
             source = start + k * mScale.stride[1]
             target = sScale[None, block].iterator + cute.arch.lane_idx()
-            for i in cutlass.range(0, inside, 32, unroll=1):
-                cute.copy(atom, cute.make_tensor(source, 1), cute.make_tensor(target + i, 1))
-                source += 32 * mScale.stride[0]
+            if count <= 32 or mScale.stride[0] == 1:
+                # With constant offsets, no copy waits for the one before to read its address.
+                for i in cutlass.range_constexpr(0, count, 32):
+                    if i < inside:
+                        _copy(source + i, target + i)
+            else:
+                for i in cutlass.range(0, inside, 32, unroll=1):
+                    _copy(source, target + i)
+                    source += 32 * mScale.stride[0]
+
+
+def _copy(source: cute.Pointer, target: cute.Pointer) -> None:
+    atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Float32, num_bits_per_copy=32)
+    cute.copy(atom, cute.make_tensor(source, 1), cute.make_tensor(target, 1))

@@ -105,9 +105,7 @@ class Gemm:
         sharers = (Int32(schedule.cluster_n), Int32(schedule.cluster_m.value))
         return tuple(
             tuple(
-                OperandMaps.of(spec, x, part, panels[x], sharers[x], Int32(schedule.promo))
-                if aligned[x]
-                else part
+                OperandMaps.of(spec, x, part, panels[x], sharers[x]) if aligned[x] else part
                 for part in parts
             )
             for x, parts in enumerate((tensors.a, tensors.b))

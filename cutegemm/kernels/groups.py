@@ -86,7 +86,7 @@ def list_tiles(
     schedule: Schedule,
     workspace: Int64,
 ) -> None:
-    """Block g lists group g. The blocks after those count the tiles and clear the rows left over."""
+    """Block g lists group g. The later blocks count the tiles and clear the rows left over."""
     block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
     groups, entries = cute.size(mOffsets), tile_list(workspace)
     cute.arch.griddepcontrol_launch_dependents()

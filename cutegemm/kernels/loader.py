@@ -25,22 +25,11 @@ class OperandMaps(NamedTuple):
 
     @staticmethod
     def of(
-        spec: KernelSpec,
-        operand: int,
-        tensor: cute.Tensor,
-        panels: Panels,
-        blocks: Int32 | int,
-        promo: Int32,
+        spec: KernelSpec, operand: int, tensor: cute.Tensor, panels: Panels, blocks: Int32 | int
     ) -> "OperandMaps":
         lines = _slice_lines(spec, operand, panels, blocks)
-        slices = TensorMap.of(
-            tensor, panels, lines, windowed=spec.signature.groups == "k", promo=promo
-        )
-        pieces = (
-            TensorMap.of(tensor, panels, spec.piece_rows[operand], promo=promo)
-            if panels.major
-            else None
-        )
+        slices = TensorMap.of(tensor, panels, lines, windowed=spec.signature.groups == "k")
+        pieces = TensorMap.of(tensor, panels, spec.piece_rows[operand]) if panels.major else None
         return OperandMaps(slices, pieces)
 
 

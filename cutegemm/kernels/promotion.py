@@ -1,7 +1,7 @@
 """The main loop for FP8 at full accuracy, in which block scales are applied too.
 
-The tensor cores keep only about 14 bits of an FP8 sum. So after every 128 elements of K they start from
-zero, and ordinary float32 arithmetic adds what they made to the accumulators, as DeepSeek-V3's
+The tensor cores keep only about 14 bits of an FP8 sum. So after every 128 elements of K they start
+from zero, and ordinary float32 arithmetic adds what they made to the accumulators, as DeepSeek-V3's
 report describes. While one consumer does that, the other has the tensor cores.
 """
 

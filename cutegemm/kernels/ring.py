@@ -52,7 +52,7 @@ class Ring:
         return self.stage(position)
 
     def expect_loads(self, stage: Int32, tma_bytes: Int32 | int) -> cute.Pointer:
-        """One lane announces a producer's bytes, those that other blocks will multicast included."""
+        """One lane announces a producer's bytes, with those that other blocks will multicast."""
         cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, tma_bytes)
         return self.full + stage
 

@@ -105,12 +105,7 @@ class Scheduler:
         if self.spec.config.split == "cluster":
             first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
         tile = locate(schedule, self.worker + item * schedule.workers.value)
-        rotation = 0
-        if self.spec.config.can_multicast:
-            rotation = schedule.steps.divmod(
-                tile[0] * schedule.stagger_m + tile[1] * schedule.stagger_n
-            )[1]
-        return self._work(tile, first, end, rotation, 0)
+        return self._work(tile, first, end, 0, 0)
 
     def tile(self, index: Int) -> Work:
         """This block's part of a tile, whoever computes it."""

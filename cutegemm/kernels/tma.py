@@ -68,11 +68,7 @@ class TensorMap:
 
     @staticmethod
     def of(
-        tensor: cute.Tensor,
-        panels: Panels,
-        lines: Int32 | int,
-        windowed: bool = False,
-        promo: Any = 2,
+        tensor: cute.Tensor, panels: Panels, lines: Int32 | int, windowed: bool = False
     ) -> "TensorMap":
         """`tensor` is (ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH), and a box has `lines` lines."""
         modes, item_bytes = (panels.major, 1 - panels.major, 2, 3), panels.dtype.width // 8
@@ -89,7 +85,7 @@ class TensorMap:
             [stride // TMA_ALIGNMENT for stride in strides],
             [panels.width, lines, 1, 1],
             swizzle=cuda.TensorMapSwizzle[swizzle],
-            l2_promotion=promo,
+            l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
         )
         return TensorMap(replace(handle, box_dims=()), windowed)
 

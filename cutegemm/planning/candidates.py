@@ -1,15 +1,18 @@
 """The bounded set of kernels that serves every shape.
 
-Each list was chosen as a set, as DietCode does (Zheng et al., MLSys 2022), from some sixty
-configurations raced on 300 shapes. ACROSS_LINES is the best twelve that a greedy search found.
-ON_LINES gives up about 1% against its best twelve, to serve common models' layers better.
-A kernel pads only at the edge of its last tiles. A stream-K kernel also runs with no split.
+NARROW and WIDE were each chosen as a set, as DietCode does (Zheng et al., MLSys 2022): a greedy
+search among thirty tiles raced on 400 shapes, then a swap or two to serve common models' layers.
+A kernel pads only at the edge of its last tiles, and runs in any shape of cluster. A stream-K
+kernel also runs with no split.
 """
 
 from dataclasses import replace
 from functools import partial
 
+from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
+
+WIDE_FROM = 2048  # columns
 
 _solo = partial(KernelConfig, consumers=1, tile_k=128)
 _few_rows = partial(_solo, split="cluster", blocks_per_sm=2)  # runs with its operands swapped
@@ -17,31 +20,46 @@ _few_rows = partial(_solo, split="cluster", blocks_per_sm=2)  # runs with its op
 _EITHER = (
     _few_rows(64, 16, stages=5),
     _solo(64, 32, stages=8),
-    _solo(64, 64, stages=6, cluster_m=2, split="stream"),
-    KernelConfig(128, 64, stages=8, cluster_n=2, split="stream"),
-    KernelConfig(192, 96, stages=6, cluster_n=2, pingpong=True),
-    KernelConfig(256, 128, stages=4, cluster_n=2, split="stream"),
+    _solo(64, 64, stages=6, split="stream"),
+    KernelConfig(128, 64, stages=8, split="stream"),
+    KernelConfig(128, 128, stages=6, split="stream"),
+    KernelConfig(128, 192, stages=5, pingpong=True),
+    KernelConfig(192, 192, stages=4, consumers=3),
+    KernelConfig(256, 128, stages=4, split="stream"),
 )
 
-ON_LINES = (
+NARROW = (
+    *_EITHER,
+    _solo(64, 96, stages=5),
+    KernelConfig(128, 96, stages=7),
+    KernelConfig(128, 160, stages=5),
+    KernelConfig(128, 192, stages=4),
+)
+
+WIDE = (
     *_EITHER,
     _solo(64, 48, stages=7),
-    _solo(64, 128, stages=4),
-    KernelConfig(128, 128, stages=6, cluster_m=2, split="stream"),
-    KernelConfig(128, 144, stages=5),
-    KernelConfig(128, 192, stages=4),
-    KernelConfig(128, 192, stages=5, cluster_m=2, pingpong=True),
+    KernelConfig(128, 112, stages=7),
+    KernelConfig(128, 144, stages=6),
+    KernelConfig(192, 128, stages=5, consumers=3, split="stream"),
 )
 
-# A row that straddles L2's 128-byte lines costs two requests, so these multicast more.
-ACROSS_LINES = (
-    *_EITHER,
-    _few_rows(64, 32, stages=4),
-    _solo(64, 64, stages=6, cluster_n=2),
-    KernelConfig(128, 128, stages=6, cluster_m=2, cluster_n=2),
-    KernelConfig(128, 192, stages=4, cluster_m=2),
-    KernelConfig(192, 128, stages=5, cluster_n=2, pingpong=True),
-    KernelConfig(192, 192, stages=4, consumers=3, cluster_m=2),
+# Half of a gated tile's width is the output's, which leaves fastest in rows of 128 bytes.
+GATED = (
+    _solo(64, 32, stages=8),
+    _solo(64, 64, stages=6),
+    _solo(64, 128, stages=4),
+    KernelConfig(128, 64, stages=8),
+    KernelConfig(128, 128, stages=6),
+    KernelConfig(128, 256, stages=4),
+    KernelConfig(192, 128, stages=5, pingpong=True),
+)
+
+GROUPED = (
+    *GATED,
+    KernelConfig(128, 192, stages=5),
+    KernelConfig(128, 192, stages=5, pingpong=True),
+    KernelConfig(256, 128, stages=4),
 )
 
 BY_THREADS = (
@@ -49,16 +67,25 @@ BY_THREADS = (
     _few_rows(64, 64, stages=3, tile_k=64, thread_loads=True),
 )
 
-EVERY_KERNEL = tuple(dict.fromkeys((*ON_LINES, *ACROSS_LINES, *BY_THREADS)))
+LISTS = {
+    "narrow": (*NARROW, *BY_THREADS),
+    "wide": (*WIDE, *BY_THREADS),
+    "either": tuple(dict.fromkeys((*NARROW, *WIDE, *BY_THREADS))),
+    "gated": GATED,
+    "grouped": GROUPED,
+}
+
+
+def list_for(problem: Problem, every_kernel: bool = False) -> str:
+    if problem.gated or problem.groups:
+        return "gated" if problem.gated else "grouped"
+    return "either" if every_kernel else "wide" if problem.n >= WIDE_FROM else "narrow"
 
 
 def adapted(config: KernelConfig, signature: Signature) -> KernelConfig:
     """The member of a list as it serves this kind of product."""
-    if config.split != "cluster":
-        if signature.gated or signature.groups:
-            config = replace(config, split="none")
-        multiple = (16 if signature.suits_tma else 32) * signature.parts  # strided: a column a lane
-        config = replace(config, tile_n=config.tile_n + -config.tile_n % multiple)
+    if config.split != "cluster" and not signature.suits_tma:  # a column for each lane
+        config = replace(config, tile_n=config.tile_n + -config.tile_n % (32 * signature.parts))
     if config.accumulators == 192 and signature.c_dtype is not None and signature.suits_tma:
         config = replace(config, stages=4)  # room for c to arrive early is worth more than a fifth
     config = replace(config, tile_k=config.tile_k * 2 // signature.item_bytes)

@@ -83,22 +83,23 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
 
     # An operand streams when all that need a part of it read it at the same time. It should not
     # push out of L2 what is used again, and its start is worth fetching early.
-    all_shared = shared_tiles == count
+    all_shared, readers = shared_tiles == count, 2 if count <= resident else 1
     streams: tuple[bool, ...] = (
-        all_shared or (tiles[1] <= 2 and m > 2 * n),
-        all_shared or (tiles[0] <= 2 and n > 2 * m),
+        all_shared or (tiles[1] <= readers and m > 2 * n),
+        all_shared or (tiles[0] <= readers and n > 2 * m),
     )
-    if problem.groups:  # groups differ in size, so only weights for very small ones surely stream
+    if problem.groups:  # they differ in size, so only the weights of very small ones surely stream
         streams = (False, problem.groups == "m" and 4 * m <= rows * problem.batch[0], True)
     policies = CachePolicies(*(EVICT_FIRST if stream else EVICT_NORMAL for stream in streams))
-    a_steps = streams[0] * _prefetch_depth(m * k, all_shared) // config.tile_k
-    b_steps = streams[1] * _prefetch_depth(n * k, all_shared) // config.tile_k
+    size, step = spec.signature.item_bytes, config.tile_k * spec.signature.item_bytes
+    a_steps = streams[0] * _prefetch_bytes(m * k * size, all_shared) // step
+    b_steps = streams[1] * _prefetch_bytes(n * k * size, all_shared) // step
     schedule = Schedule.of(
         tiles,
         batch,
         steps,
         workers,
-        BAND_ROWS // rows,
+        1 if n <= BAND_ROWS < m else BAND_ROWS // rows,  # a narrow matrix goes row by row
         cluster=(config.cluster_m, config.cluster_n),
         splits=splits,
         shared_tiles=shared_tiles,
@@ -108,6 +109,6 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     return Plan(spec, choice.swapped, schedule, policies)
 
 
-def _prefetch_depth(elements: int, both_operands: bool) -> int:
-    """How far along K. The loads queue behind it, so it must fit in the last kernel's tail."""
-    return 0 if elements < 2**22 else 256 if elements < 2**24 or both_operands else 512
+def _prefetch_bytes(operand_bytes: int, both_operands: bool) -> int:
+    """Of each row. The loads queue behind it, so it must fit in the last kernel's tail."""
+    return 0 if operand_bytes < 2**23 else 512 if operand_bytes < 2**25 or both_operands else 1024

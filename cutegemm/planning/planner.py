@@ -1,21 +1,25 @@
-"""Which kernel, and which split, a problem gets."""
+"""Which kernel, which cluster and which split a problem gets."""
 
 import functools
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from cutegemm.planning import candidates
-from cutegemm.planning.cost import BOUNDS, LINE, KernelCost, Shape
+from cutegemm.planning.config import KernelConfig
+from cutegemm.planning.cost import BOUNDS, Model, Shape, Traits
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelSpec, Signature
 from cutegemm.planning.table import table_in_use
 
-CLUSTER_SIZES = (8, 6, 4, 3, 2)
-LEAST_SHARE = 3  # steps; a shorter share of K costs more to add up than it saves
-WORKSPACE_MARGIN = 1.04  # memory is not worth a smaller gain
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
+CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
+WORKSPACE_MARGIN = 1.02  # memory is not worth a smaller gain
+CLUSTER_MARGIN = 1.003  # nor is twice the cluster, whose blocks wait for each other
 
 
 class Estimate(NamedTuple):
@@ -24,103 +28,75 @@ class Estimate(NamedTuple):
     bound: str
 
 
+class Options(NamedTuple):
+    choices: list[Choice]
+    margins: np.ndarray
+    model: Model
+
+
 def best_estimate(problem: Problem, device: Device) -> Estimate:
-    """The first of `rank`, found without finishing the estimates that cannot win."""
-    least = math.inf
-    for cost, shape, swapped, splits in _options(problem, device, every_kernel=False):
-        cycles = cost.cycles(shape, splits, least)
-        if cycles[0] < least and (score := cycles[0] * _margin(cost, splits)) < least:
-            least, best = score, (cost, swapped, splits, cycles)
-    return _estimate(*best)
+    """The first of `rank`."""
+    return next(_estimates(problem, device, every_kernel=False))
 
 
 def rank(problem: Problem, device: Device, every_kernel: bool = False) -> list[Estimate]:
     """Every choice, best first. `every_kernel` looks beyond the problem's own twelve."""
-    options = [
-        (cost, swapped, splits, cost.cycles(shape, splits))
-        for cost, shape, swapped, splits in _options(problem, device, every_kernel)
-    ]
-    options.sort(key=lambda option: option[3][0] * _margin(option[0], option[2]))
-    return [_estimate(*option) for option in options]
+    return list(_estimates(problem, device, every_kernel))
 
 
 def tuned_choice(problem: Problem, device: Device) -> Choice | None:
     return table_in_use(device).find(problem)
 
 
-def _margin(cost: KernelCost, splits: int) -> float:
-    return WORKSPACE_MARGIN if splits != 1 and cost.config.split == "stream" else 1.0
+def is_transposed(signature: Signature) -> bool:
+    """Tiles leave row by row, so a column-major output is computed as its transpose."""
+    if signature.gated or signature.groups:
+        return signature.groups == "n"
+    return signature.out_major == "m"
 
 
-def _estimate(cost: KernelCost, swapped: bool, splits: int, cycles: tuple[float, ...]) -> Estimate:
-    bound = BOUNDS[cycles.index(max(cycles[1:]), 1) - 1]
-    return Estimate(Choice(cost.config, swapped, splits), cycles[0] / cost.device.clock_hz, bound)
-
-
-def _options(
-    problem: Problem, device: Device, every_kernel: bool
-) -> Iterator[tuple[KernelCost, Shape, bool, int]]:
-    # Tiles leave row by row, so a column-major output is computed as its transpose.
-    signature = problem.signature()
-    fixed = signature.gated or signature.groups
-    if swapped := signature.groups == "n" if fixed else signature.out_major == "m":
+def _estimates(problem: Problem, device: Device, every_kernel: bool) -> Iterator[Estimate]:
+    if transposed := is_transposed(problem.signature()):
         problem = problem.swapped()
-        signature = problem.signature()
     shape = Shape.of(problem)
-    on_lines = None if every_kernel else shape.alignment == LINE
-
-    if signature.a_aligned and signature.b_aligned:
-        # Likely winners go first, so that the estimates after them can be cut short.
-        kernels = _kernels(signature, on_lines, device, few_rows=False)
-        for cost in kernels if shape.m * shape.n < device.sms * 128 * 64 else reversed(kernels):
-            yield cost, shape, swapped, 1
-            if cost.config.split == "stream":
-                for splits in _stream_splits(cost, shape):
-                    yield cost, shape, swapped, splits
-        if shape.m > 128 or fixed:
-            return
-
-    # With few rows it is b, the weight, that should fill wgmma's 64.
-    turned = Shape(shape.n, shape.m, *shape[2:])
-    for cost in _kernels(signature.swapped(), on_lines, device, few_rows=True):
-        for splits in _cluster_splits(cost, turned):
-            yield cost, turned, not swapped, splits
+    kernels = candidates.list_for(problem, every_kernel)
+    choices, margins, model = _options(problem.signature(), kernels, device)
+    cycles, times = model.cycles(shape)
+    scores = cycles * margins
+    for _ in choices:
+        best = scores.argmin()
+        config, swapped, splits = choices[best]
+        choice = Choice(config, swapped != transposed, splits)
+        yield Estimate(choice, cycles.item(best) / device.clock_hz, BOUNDS[times[:, best].argmax()])
+        scores[best] = np.inf
 
 
 @functools.cache
-def _kernels(
-    signature: Signature, on_lines: bool | None, device: Device, few_rows: bool
-) -> list[KernelCost]:
-    """From the smallest tile to the largest."""
-    lists = {
-        True: candidates.ON_LINES,
-        False: candidates.ACROSS_LINES,
-        None: candidates.EVERY_KERNEL,
-    }
-    specs = dict.fromkeys(
-        KernelSpec(signature, candidates.adapted(config, signature))
-        for config in (*lists[on_lines], *candidates.BY_THREADS)
-        if (config.split == "cluster") == few_rows and device.clusters[config.multicast - 1]
-    )
-    costs = [KernelCost(spec, device) for spec in specs if not spec.misfit]
-    return sorted(costs, key=lambda cost: cost.kilos)
+def _options(signature: Signature, kernels: str, device: Device) -> Options:
+    plans: dict[tuple[KernelSpec, Choice], None] = {}
+    for config in candidates.LISTS[kernels]:
+        # With few rows it is b, the weight, that should fill wgmma's 64.
+        swapped = config.split == "cluster"
+        own = signature.swapped() if swapped else signature
+        spec = KernelSpec(own, candidates.adapted(config, own))
+        if spec.misfit is None:
+            for launch, splits in _launches(spec.config, device):
+                plans[KernelSpec(own, launch), Choice(launch, swapped, splits)] = None
+    choices = [choice for _, choice in plans]
+    traits = Traits.of(list(plans), device)
+    margins = np.where(traits.stream_splits > 1, WORKSPACE_MARGIN, 1.0)
+    margins *= CLUSTER_MARGIN ** np.log2(traits.cluster_m * traits.cluster_n)
+    return Options(choices, margins, Model(traits, device))
 
 
-def _stream_splits(cost: KernelCost, shape: Shape) -> list[int]:
-    """Equal parts of each of the last wave's tiles; and even shares, if those leave SMs idle."""
-    shared = cost.tiles(shape) % cost.resident
-    if shared * shape.k < LEAST_SHARE * cost.resident * cost.config.tile_k:
-        return []
-    parts, idle = divmod(cost.resident, shared)
-    return [parts] * (parts > 1) + [0] * (16 * idle > cost.resident)
-
-
-def _cluster_splits(cost: KernelCost, shape: Shape) -> list[int]:
-    """The largest clusters that fit at one block an SM and at the kernel's own count; 2; and 1."""
-    tiles, steps = cost.tiles(shape), -(-shape.k // cost.config.tile_k)
-    sizes = [size for size in CLUSTER_SIZES if size <= steps and cost.device.clusters[size - 1]]
-    fitting = (
-        next((size for size in sizes if tiles <= cost.device.clusters[size - 1] * blocks), 1)
-        for blocks in (1, cost.config.blocks_per_sm)
-    )
-    return list(dict.fromkeys((*fitting, *sizes[-1:], 1)))
+def _launches(config: KernelConfig, device: Device) -> list[tuple[KernelConfig, int]]:
+    """The clusters and splits with which a kernel can run on the device."""
+    if config.split == "cluster":
+        return [(config, splits) for splits in CLUSTER_SPLITS if device.clusters[splits - 1]]
+    # Stream-K: not at all, in as many equal parts of a tile as there is room for, or evenly.
+    return [
+        (replace(config, cluster_m=rows, cluster_n=columns), splits)
+        for rows, columns in CLUSTERS
+        if device.clusters[rows * columns - 1]
+        for splits in ((1, device.sms, 0) if config.split == "stream" else (1,))
+    ]

@@ -55,9 +55,6 @@ class Schedule(NamedTuple):
     sharers: Divisor
     prefetch_a: int  # steps that are called into L2 while the kernel before still runs
     prefetch_b: int
-    stagger_m: int
-    stagger_n: int
-    promo: int
 
     @staticmethod
     def of(
@@ -94,9 +91,6 @@ class Schedule(NamedTuple):
             sharers=Divisor.of(sharers),
             prefetch_a=prefetch[0],
             prefetch_b=prefetch[1],
-            stagger_m=0,
-            stagger_n=0,
-            promo=2,
         )
 
     @property

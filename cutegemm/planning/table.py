@@ -22,7 +22,7 @@ from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
 
 FORMAT = "cutegemm-tuning"
-VERSION = 1
+VERSION = 2  # version 1 lacks the later fields of a signature, which all have defaults
 
 
 class TableError(ValueError):
@@ -129,7 +129,7 @@ def _document(table: Table) -> dict[str, Any]:
 def _parse(document: dict[str, Any], device: Device) -> Table:
     if document["format"] != FORMAT:
         raise TableError("is not a tuning table")
-    if document["version"] != VERSION:
+    if document["version"] not in range(1, VERSION + 1):
         raise TableError(f"has version {document['version']}, which needs a newer cutegemm")
     name, sms = document["device"]["name"], document["device"]["sms"]
     if (name, sms) != (device.name, device.sms):

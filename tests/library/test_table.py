@@ -1,6 +1,7 @@
 """Tuning tables and the command that writes them."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -84,7 +85,7 @@ def test_version_1_opens_whole(path):
         (lambda text: text.replace('"splits": 1', '"splits": -1'), "damaged"),
         (lambda text: text.replace('"stages": 3', '"stages": 300'), "too much shared memory"),
         (lambda text: text.replace("H100", "H20"), "another GPU"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer cutegemm"),
+        (lambda text: re.sub(r'"version": \d+', '"version": 99', text), "newer cutegemm"),
     ],
 )
 def test_a_bad_table_is_ignored_with_a_warning_and_kept(path, spoil, message):
