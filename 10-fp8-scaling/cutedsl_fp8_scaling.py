@@ -2,7 +2,8 @@
 
 from cutegemm import lab  # isort: skip (first, because it explains a missing DSL)
 
-import itertools
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,11 +37,11 @@ class Config:
     types: tuple[type[cutlass.Numeric], type[cutlass.Numeric]]  # of A and B: e4m3 or e5m2
     recipe: str
     promote: bool
-    prefetch: bool
+    staged: bool  # the ring carries the scales
 
     @property
     def stages(self) -> int:
-        return self.stage_flag or (6 if self.pingpong else 4)  # all that fit
+        return self.stage_flag or (6 - self.staged if self.pingpong else 4)  # all that fit
 
     @property
     def tile_n(self) -> int:
@@ -55,6 +56,7 @@ class Shared(NamedTuple):
     a: cute.Tensor  # (TILE_M, TILE_K, STAGE)
     b: cute.Tensor  # (TILE_N, TILE_K, STAGE)
     d: cute.Tensor  # (64, 64, BUFFER, CONSUMER)
+    scales: cute.Tensor  # (SCALE, STAGE): A's, then B's
     full: cute.Pointer
     empty: cute.Pointer
     turn: cute.Pointer
@@ -85,11 +87,13 @@ def allocate(config: Config) -> Shared:
         layout = make_smem_layout(dtype, shape)  # whose swizzle repeats every 1024 bytes of address
         return smem.allocate_tensor(dtype, layout.outer, 1024, swizzle=layout.inner)
 
+    scales = (TILE_M + config.tile_n // BLOCK, config.stages if config.staged else 1)
     return Shared(
         a=tensor(config.types[0], TILE_M, TILE_K, config.stages),
         b=tensor(config.types[1], config.tile_n, TILE_K, config.stages),
         # The ring is never idle, so each consumer has two chunks here.
         d=tensor(BFloat16, *CHUNK, 2, 2),
+        scales=smem.allocate_tensor(Float32, cute.make_layout(scales)),
         full=smem.allocate_array(cutlass.Int64, config.stages),
         empty=smem.allocate_array(cutlass.Int64, config.stages),
         turn=smem.allocate_array(cutlass.Int64),
@@ -144,25 +148,22 @@ def scale_layouts(recipe: str, m: Int32, n: Int32, steps: Int32) -> list[cute.La
 
 
 class Scales(NamedTuple):
+    """The scales of a row of A or of B. Past an edge, whose results are dropped, any scale will
+    do, so long as it is read from inside the array."""
+
     a: cute.Tensor  # (M, STEP)
     b: cute.Tensor  # (N, STEP)
     m: Int32
     n: Int32
 
-    def at(self, coord: tuple[Int32, Int32], step: Int32) -> tuple[Float32, Float32]:
-        """The scales behind the output at (row, column). Past an edge, whose results are dropped,
-        any scale will do, so long as it is read from inside the array."""
-        row, column = cutlass.min(coord[0], self.m - 1), cutlass.min(coord[1], self.n - 1)
-        return self.a[row, step], self.b[column, step]
+    def of_a(self, row: Int32) -> cute.Tensor:
+        return self.a[cutlass.min(row, self.m - 1), None]
 
-    def of_step(self, tCcD: cute.Tensor, step: Int32, recipe: str) -> cute.Tensor:
-        """Under the block recipe, all that a thread needs for a step: a pair for each of its two
-        rows in each piece. tCcD has the coordinates of its accumulators."""
-        pairs = cute.make_rmem_tensor((2, 2, 2), Float32)  # (A OR B, ROW, PIECE)
-        for piece, row in itertools.product(range(2), range(2)):
-            pair = self.at(tCcD[64 * piece + 2 * row], step) if recipe == "block" else (1.0, 1.0)
-            pairs[0, row, piece], pairs[1, row, piece] = pair
-        return pairs
+    def of_b(self, row: Int32) -> cute.Tensor:
+        return self.b[cutlass.min(row, self.n - 1), None]
+
+    def product(self, row: Int32, column: Int32, step: Int32) -> Float32:
+        return self.of_a(row)[step] * self.of_b(column)[step]
 
 
 def gelu_tanh(x: Float32) -> Float32:
@@ -245,6 +246,36 @@ def produce(
             slot += 1
 
 
+def fetch(source: cute.Tensor, step: Int32, staged: cute.Tensor, place: Int32) -> None:
+    """staged[place] = source[step], by cp.async."""
+    atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Float32, num_bits_per_copy=32)
+    cute.copy(atom, cute.local_tile(source, (1,), (step,)), cute.local_tile(staged, (1,), (place,)))
+
+
+@cute.jit
+def produce_scales(smem: Shared, scales: Scales, steps: Int32, config: Constexpr[Config]) -> None:
+    """A second warp adds each step's block scales to its stage."""
+    stages, shape, lane = config.stages, (scales.m, scales.n), cute.arch.lane_idx()
+    slot = cutlass.Uint32(0)
+    for i in range(tile_count(shape, config)):
+        tile_m, tile_n = tile_at(i, shape, config)
+        for step in cutlass.range(steps, unroll=1):
+            stage = Int32(slot % stages)
+            staged = smem.scales[None, stage]
+            # Do not overwrite scales that a consumer has yet to read.
+            cute.arch.mbarrier_wait(smem.empty + stage, (slot // stages + 1) % 2)
+            for top in cutlass.range_constexpr(0, TILE_M, 32):
+                fetch(scales.of_a(tile_m * TILE_M + top + lane), step, staged, top + lane)
+            if lane < config.tile_n // BLOCK:
+                row = tile_n * config.tile_n + lane * BLOCK
+                fetch(scales.of_b(row), step, staged, TILE_M + lane)
+            # Each lane arrives when its copies have landed, so that no consumer reads them earlier.
+            cute.arch.cp_async_mbarrier_arrive_noinc(smem.full + stage)
+            slot += 1
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)  # a thread must not exit with copies under way
+
+
 @cute.jit
 def store(
     smem: Shared,
@@ -294,30 +325,46 @@ def release(smem: Shared, slot: cutlass.Uint32, config: Constexpr[Config]) -> No
         cute.arch.mbarrier_arrive(smem.empty + Int32(slot % config.stages), lane)
 
 
-@cute.jit
+def block_scale(
+    smem: Shared,
+    scales: Scales,
+    tCcD: cute.Tensor,
+    step: Int32,
+    stage: Int32,
+    config: Config,
+    v: int,
+) -> Float32:
+    """A step's factor for acc[v], whose row and column are tCcD[v]."""
+    if not config.staged:
+        return scales.product(*tCcD[v], step) if config.recipe == "block" else Float32(1)
+    row, column = map(cutlass.Uint32, tCcD[v])
+    staged = smem.scales[None, stage]
+    return staged[Int32(row % TILE_M)] * staged[TILE_M + Int32(column % config.tile_n // BLOCK)]
+
+
 def multiply_and_promote(
     tCrA: cute.Tensor,
     tCrB: cute.Tensor,
-    pairs: cute.Tensor,
+    scale: Callable[[int], Float32],
     acc: cute.Tensor,
-    config: Constexpr[Config],
+    config: Config,
 ) -> None:
     """One step, a piece of 64 × 128 at a time: the tensor cores sum it into `partial`, and
-    ordinary float32 instructions scale that and add it to acc."""
+    ordinary float32 instructions add that to acc. With no decorator, the loops unroll."""
     mma = make_mma(BLOCK, config.types)
     partial = cute.make_rmem_tensor(mma.partition_shape_C((64, BLOCK)), Float32)  # (MMA, 1, 1)
-    for piece in cutlass.range_constexpr(2):
-        down, across = (piece, 0) if const_expr(config.pingpong) else (0, piece)
+    for piece in range(2):
+        down, across = (piece, 0) if config.pingpong else (0, piece)
         warpgroup.fence()  # wgmma must not overtake the last promotion's reads
-        for k in cutlass.range_constexpr(TILE_K // 32):
+        for k in range(TILE_K // 32):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0)  # the first overwrites
             a, b = tCrA[None, down, k], tCrB[None, across, k]
             cute.gemm(mma, partial, cute.append_ones(a, 2), cute.append_ones(b, 2), partial)
         warpgroup.commit_group()
+        factors = scale(64 * piece), scale(64 * piece + 2)  # of the thread's two rows
         warpgroup.wait_group(0)  # do not read partial while a wgmma is writing it
-        for i in cutlass.range_constexpr(64):
-            scale_a, scale_b = pairs[0, i // 2 % 2, piece], pairs[1, i // 2 % 2, piece]
-            acc[i, down, across] += scale_a * scale_b * partial[i]
+        for v in range(64):
+            acc[64 * piece + v] += factors[v // 2 % 2] * partial[v]
 
 
 @cute.jit
@@ -348,7 +395,6 @@ def consume(
         where = (tile_m * (TILE_M // config.part_m) + part, tile_n)
         cD = cute.local_tile(cute.make_identity_tensor(mD.shape), part_d, where)
         tCcD = thread_mma.partition_C(cD)
-        ahead = scales.of_step(tCcD, 0, config.recipe)
         acc.fill(0.0)
         if const_expr(config.pingpong):
             # Wait out tile i - 1's main loop, or its phases of `full` would pass for ours.
@@ -356,16 +402,12 @@ def consume(
         slot = cutlass.Uint32(i * steps)
         for step in cutlass.range(steps, unroll=1):
             stage = Int32(slot % stages)
-            pairs = scales.of_step(tCcD, step, config.recipe)
-            if const_expr(config.prefetch):  # the next step's have a whole step to arrive
-                pairs.store(ahead.load())
-                following = cutlass.min(step + 1, steps - 1)
-                ahead.store(scales.of_step(tCcD, following, config.recipe).load())
             # Do not read a stage before it lands.
             cute.arch.mbarrier_wait(smem.full + stage, slot // stages % 2)
             a, b = tCrA[None, None, None, stage], tCrB[None, None, None, stage]
             if const_expr(config.promote):
-                multiply_and_promote(a, b, pairs, acc, config)
+                scale = functools.partial(block_scale, smem, scales, tCcD, step, stage, config)
+                multiply_and_promote(a, b, scale, acc, config)
                 release(smem, slot, config)
             else:
                 warpgroup.fence()  # wgmma must not overtake ordinary writes to acc
@@ -383,8 +425,7 @@ def consume(
 
         if const_expr(config.recipe != "block"):  # scales that no step changes come out of the sum
             for v in cutlass.range_constexpr(cute.size(acc)):
-                scale_a, scale_b = scales.at(tCcD[v], 0)
-                acc[v] *= scale_a * scale_b
+                acc[v] *= scales.product(*tCcD[v], step=0)
         corner = (tile_m * (TILE_M // 64) + part, tile_n * (config.tile_n // 64))
         store(smem, tma_d, mD, addends, acc, corner, consumer, config)
     # The block must not give up its shared memory while TMA reads it.
@@ -410,22 +451,25 @@ def fp8_scaling(
     if thread == 0:
         readers = config.cluster * (4 if const_expr(config.pingpong) else 8)  # warps, of a stage
         for stage in cutlass.range_constexpr(config.stages):
-            cute.arch.mbarrier_init(smem.full + stage, 1)
+            cute.arch.mbarrier_init(smem.full + stage, 1 + 32 * config.staged)
             cute.arch.mbarrier_init(smem.empty + stage, readers)
         cute.arch.mbarrier_init(smem.turn, 128)
         cute.arch.mbarrier_init_fence()  # TMA must not count bytes on an uninitialised barrier
     cute.arch.cluster_arrive_relaxed()
     cute.arch.cluster_wait()  # nor may a thread of either block use one
 
+    steps = cute.ceil_div(mA.shape[1], TILE_K)
     if warp_index < 4:
         if const_expr(config.reallocate):
             cute.arch.setmaxregister_decrease(40)
         if warp_index == 0:
             produce(smem, tma_a, tma_b, mA, mB, mD.shape, config)
+        if const_expr(config.staged):
+            if warp_index == 1:
+                produce_scales(smem, scales, steps, config)
     else:
         if const_expr(config.reallocate):
             cute.arch.setmaxregister_increase(232)
-        steps = cute.ceil_div(mA.shape[1], TILE_K)
         consume(smem, tma_d, mD, addends, scales, steps, warp_index // 4 - 1, config)
 
 
@@ -441,7 +485,7 @@ def gemm(
     activation: Constexpr[str | None],
     recipe: Constexpr[str],
     promote: Constexpr[bool],
-    prefetch: Constexpr[bool],
+    staged: Constexpr[bool],
     persistent: Constexpr[bool],
     band: Constexpr[int],
     cluster: Constexpr[int],
@@ -452,14 +496,14 @@ def gemm(
     stream: cuda.CUstream,
 ) -> None:
     types = (a.element_type, b.element_type)
+    staged = const_expr(staged and recipe == "block")
     config = Config(
-        pingpong, stages, cluster, band, reallocate, activation, types, recipe, promote, prefetch
+        pingpong, stages, cluster, band, reallocate, activation, types, recipe, promote, staged
     )
-    of_a, of_b = scale_layouts(recipe, *out.shape, cute.ceil_div(a.shape[1], TILE_K))
+    m, n = out.shape
+    of_a, of_b = scale_layouts(recipe, m, n, cute.ceil_div(a.shape[1], TILE_K))
     scales = Scales(
-        cute.make_tensor(scale_a.iterator, of_a),
-        cute.make_tensor(scale_b.iterator, of_b),
-        *out.shape,
+        cute.make_tensor(scale_a.iterator, of_a), cute.make_tensor(scale_b.iterator, of_b), m, n
     )
     addends = addends_of(c, bias, out.shape[0])
     g2s, s2g = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()

@@ -15,13 +15,14 @@ enum class Recipe { tensor, row, block };
 
 constexpr Recipe kRecipe = Recipe::RECIPE;
 constexpr bool kPromote = PROMOTE;
+constexpr bool kStaged = STAGED && kRecipe == Recipe::block;  // the ring carries the scales
 constexpr int kBlock = 128;  // a block's extent along K and, in B, along N
 
 // Cooperating consumers take 64 rows each of one tile. In ping-pong each has a tile to itself.
 constexpr bool kPingPong = PINGPONG;
 constexpr int kTileM = 128, kTileN = kPingPong ? 128 : 256, kTileK = kBlock;
 constexpr int kPartM = kPingPong ? 128 : 64;
-constexpr int kStages = STAGES ? STAGES : kPingPong ? 6 : 4;  // by default, all that fit
+constexpr int kStages = STAGES ? STAGES : kPingPong ? 6 - kStaged : 4;  // by default, all that fit
 constexpr int kCluster = CLUSTER;  // blocks, one above the other, that share their tiles of B
 constexpr int kBand = BAND;        // a band of the tile order is this many clusters high
 constexpr int kThreads = 384;      // three warpgroups
@@ -49,6 +50,7 @@ struct alignas(1024) Shared {  // the swizzle repeats every 1024 bytes of addres
   ElementA a[cosize_v<SmemA>];
   ElementB b[cosize_v<SmemB>];
   Element d[2][cosize_v<SmemD>];  // the ring is never idle, so each consumer has two chunks here
+  float scales[kStaged ? kStages : 1][kTileM + kTileN / kBlock];  // A's, then B's
   uint64_t full[kStages];
   uint64_t empty[kStages];
   uint64_t turn;  // ping-pong only: phase i ends with the main loop of the block's tile i
@@ -89,30 +91,22 @@ __device__ auto scale_layouts(int m, int n, int steps) {
   }
 }
 
-// The scales behind the output at (row, column). Past an edge, whose results are dropped, any
-// scale will do, so long as it is read from inside the array.
+// The scales of a row of A or of B. Past an edge, whose results are dropped, any scale will do,
+// so long as it is read from inside the array.
 struct Scales {
   const float *a, *b;
   int m, n, steps;
 
-  template <class Coord>
-  __device__ float2 operator()(Coord at, int step) const {
-    const auto [of_a, of_b] = scale_layouts(m, n, steps);
-    return {__ldg(a + of_a(min(get<0>(at), m - 1), step)),
-            __ldg(b + of_b(min(get<1>(at), n - 1), step))};
+  __device__ const float* of_a(int row, int step) const {
+    return a + get<0>(scale_layouts(m, n, steps))(min(row, m - 1), step);
   }
 
-  // Under the block recipe, all that a thread needs for a step: a pair for each of its two rows in
-  // each piece. tCcD has the coordinates of its accumulators.
-  template <class Coords>
-  __device__ auto of_step(Coords tCcD, int step) const {
-    Tensor pairs = make_tensor<float2>(replace<0>(shape(tCcD), _2{}));  // (2, MMA_M, MMA_N)
-    CUTE_UNROLL
-    for (int i = 0; i < size(pairs); ++i) {
-      pairs(i) = kRecipe == Recipe::block ? (*this)(tCcD(i / 2 * 64 + i % 2 * 2), step)
-                                          : float2{1, 1};
-    }
-    return pairs;
+  __device__ const float* of_b(int row, int step) const {
+    return b + get<1>(scale_layouts(m, n, steps))(min(row, n - 1), step);
+  }
+
+  __device__ float product(int row, int column, int step) const {
+    return __ldg(of_a(row, step)) * __ldg(of_b(column, step));
   }
 };
 
@@ -195,6 +189,36 @@ __device__ void produce(Shared& smem, const TmaA& tma_a, const TmaB& tma_b, int 
   }
 }
 
+// A second warp adds each step's block scales to its stage.
+__device__ void produce_scales(Shared& smem, const Scales& scales) {
+  const auto fetch = [](const float* from, float& to) {
+    SM80_CP_ASYNC_CACHEALWAYS<float>::copy(*from, to);
+  };
+  const Schedule schedule(scales.m, scales.n);
+  const int lane = threadIdx.x % 32;
+  unsigned slot = 0;
+  for (int i = 0; i < schedule.count(); ++i) {
+    const auto [tile_m, tile_n] = schedule.tile(i);
+    CUTE_NO_UNROLL
+    for (int step = 0; step < scales.steps; ++step, ++slot) {
+      const int stage = slot % kStages;
+      float* staged = smem.scales[stage];
+      // Do not overwrite scales that a consumer has yet to read.
+      wait_barrier(smem.empty[stage], (slot / kStages + 1) % 2);
+      CUTE_UNROLL
+      for (int top = 0; top < kTileM; top += 32) {
+        fetch(scales.of_a(tile_m * kTileM + top + lane, step), staged[top + lane]);
+      }
+      if (lane < kTileN / kBlock) {
+        fetch(scales.of_b(tile_n * kTileN + lane * kBlock, step), staged[kTileM + lane]);
+      }
+      // Each lane arrives when its copies have landed, so that no consumer reads them earlier.
+      cutlass::arch::cpasync_barrier_arrive_noinc(&smem.full[stage]);
+    }
+  }
+  cp_async_wait<0>();  // a thread must not exit with copies under way
+}
+
 // Send acc to the output a chunk at a time, from chunk (top, left): one buffer fills while TMA
 // reads the other.
 template <class Acc, class TmaD>
@@ -228,9 +252,9 @@ __device__ void store(Shared& smem, const TmaD& tma_d, const Epilogue& epilogue,
 }
 
 // One step, a piece of 64 x 128 at a time: the tensor cores sum it into `partial`, and ordinary
-// float32 instructions scale that and add it to acc.
-template <class A, class B, class Pairs, class Acc>
-__device__ void multiply_and_promote(A tCrA, B tCrB, Pairs pairs, Acc& acc) {
+// float32 instructions add that to acc. `scale(v)` is this step's factor for acc(v).
+template <class A, class B, class Scale, class Acc>
+__device__ void multiply_and_promote(A tCrA, B tCrB, Scale scale, Acc& acc) {
   Mma<kBlock> mma;
   Tensor partial = make_tensor_like(acc(_, 0, 0));  // ((2, 2, 16)): (COLUMN, ROW, COLUMN / 8)
   CUTE_UNROLL
@@ -244,13 +268,11 @@ __device__ void multiply_and_promote(A tCrA, B tCrB, Pairs pairs, Acc& acc) {
       gemm(mma, tCrA(_, down, k), tCrB(_, across, k), partial);
     }
     warpgroup_commit_batch();
+    const float factors[] = {scale(64 * piece), scale(64 * piece + 2)};  // of the thread's two rows
     warpgroup_wait<0>();               // do not read partial while a wgmma is writing it
     warpgroup_fence_operand(partial);  // nor may the compiler move such a read above the wait
     CUTE_UNROLL
-    for (int i = 0; i < size(partial); ++i) {
-      const auto [scale_a, scale_b] = pairs(i / 2 % 2, down, across);
-      acc(i, down, across) += scale_a * scale_b * partial(i);
-    }
+    for (int v = 0; v < 64; ++v) acc(64 * piece + v) += factors[v / 2 % 2] * partial(v);
   }
 }
 
@@ -279,7 +301,6 @@ __device__ void consume(Shared& smem, const TmaD& tma_d, const Epilogue& epilogu
     const auto where = make_coord(tile_m * (kTileM / kPartM) + part, tile_n);
     Tensor cD = local_tile(make_identity_tensor(make_shape(m, n)), PartD{}, where);
     Tensor tCcD = mma.get_slice(threadIdx.x % 128).partition_C(cD);
-    Tensor next = scales.of_step(tCcD, 0);
     clear(acc);
     warpgroup_fence_operand(acc);  // the compiler must not move the clearing among the wgmmas
     // Wait out tile i - 1's main loop, or its phases of `full` would pass for ours.
@@ -288,11 +309,15 @@ __device__ void consume(Shared& smem, const TmaD& tma_d, const Epilogue& epilogu
     CUTE_NO_UNROLL
     for (int step = 0; step < steps; ++step, ++slot) {
       const int stage = slot % kStages;
-      Tensor pairs = PREFETCH ? next : scales.of_step(tCcD, step);
-      next = scales.of_step(tCcD, min(step + 1, steps - 1));  // they have a whole step to arrive
       wait_barrier(smem.full[stage], slot / kStages % 2);  // do not read a stage before it lands
       if constexpr (kPromote) {
-        multiply_and_promote(tCrA(_, _, _, stage), tCrB(_, _, _, stage), pairs, acc);
+        const auto scale = [&](int v) {
+          const unsigned row = get<0>(tCcD(v)), column = get<1>(tCcD(v));
+          if (!kStaged) return kRecipe == Recipe::block ? scales.product(row, column, step) : 1.0f;
+          const float* staged = smem.scales[stage];
+          return staged[row % kTileM] * staged[kTileM + column % kTileN / kBlock];
+        };
+        multiply_and_promote(tCrA(_, _, _, stage), tCrB(_, _, _, stage), scale, acc);
         release(slot);
       } else {
         warpgroup_arrive();  // wgmma must not overtake ordinary writes to acc
@@ -312,8 +337,8 @@ __device__ void consume(Shared& smem, const TmaD& tma_d, const Epilogue& epilogu
     if constexpr (kRecipe != Recipe::block) {  // scales that no step changes come out of the sum
       CUTE_UNROLL
       for (int v = 0; v < size(acc); ++v) {
-        const auto [scale_a, scale_b] = scales(tCcD(v), 0);
-        acc(v) *= scale_a * scale_b;
+        const auto [row, column] = tCcD(v);
+        acc(v) *= scales.product(row, column, 0);
       }
     }
     store(smem, tma_d, epilogue, acc, tile_m * (kTileM / 64) + part, tile_n * (kTileN / 64),
@@ -334,7 +359,7 @@ fp8_scaling(__grid_constant__ const TmaA tma_a, __grid_constant__ const TmaB tma
 
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
-      initialize_barrier(smem.full[stage], 1);
+      initialize_barrier(smem.full[stage], 1 + 32 * kStaged);
       initialize_barrier(smem.empty[stage], kCluster * (kPingPong ? 4 : 8));  // reading warps
     }
     initialize_barrier(smem.turn, 128);
@@ -346,6 +371,9 @@ fp8_scaling(__grid_constant__ const TmaA tma_a, __grid_constant__ const TmaB tma
   if (warp < 4) {
     if constexpr (REALLOCATE) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 0 && elect_one_sync()) produce(smem, tma_a, tma_b, m, n, k);
+    if constexpr (kStaged) {
+      if (warp == 1) produce_scales(smem, scales);
+    }
   } else {
     if constexpr (REALLOCATE) cutlass::arch::warpgroup_reg_alloc<232>();
     consume(smem, tma_d, epilogue, scales, m, n, k, warp / 4 - 1);

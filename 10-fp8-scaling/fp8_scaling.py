@@ -35,6 +35,8 @@ def validate(spec: lab.Spec) -> None:
         raise ValueError("block scales are applied by promotion: give --promote 1, or --case 2")
     if spec["stages"] > 4 and not spec["pingpong"]:
         raise ValueError("at most 4 stages of 48 KiB fit in shared memory: lower --stages")
+    if spec["stages"] > 5 and spec["staged"] and spec.case.recipe == "block":
+        raise ValueError("at most 5 stages fit with their scales: lower --stages")
     if spec["pingpong"] and not spec["persistent"]:
         raise ValueError("ping-pong needs several tiles a block: give --persistent 1")
 
@@ -50,7 +52,7 @@ NOTE = Fp8Note(
     ],
     flags={
         "promote": lab.Flag(True, "add each step's sums to the total in float32"),
-        "prefetch": lab.Flag(True, "load block scales a step before they are needed"),
+        "staged": lab.Flag(True, "block scales come through the ring, or from global memory"),
         "reallocate": lab.Flag(True, "move registers from the producer to the consumers"),
         "persistent": lab.Flag(True, "one block for each SM, or one for each tile"),
         "band": lab.Flag(8, "height of a band of the tile order", choices=(1, 2, 4, 8, 16, 32)),

@@ -1,7 +1,6 @@
 """What is particular to note 10: scaled operands, their layouts, the accumulator and the hints."""
 
 import importlib
-import runpy
 import sys
 from dataclasses import replace
 
