@@ -335,9 +335,10 @@ def block_scale(
     v: int,
 ) -> Float32:
     """A step's factor for acc[v], whose row and column are tCcD[v]."""
+    row, column = tCcD[v]
     if not config.staged:
-        return scales.product(*tCcD[v], step) if config.recipe == "block" else Float32(1)
-    row, column = map(cutlass.Uint32, tCcD[v])
+        return scales.product(row, column, step) if config.recipe == "block" else Float32(1)
+    row, column = cutlass.Uint32(row), cutlass.Uint32(column)  # unsigned, % is a mask
     staged = smem.scales[None, stage]
     return staged[Int32(row % TILE_M)] * staged[TILE_M + Int32(column % config.tile_n // BLOCK)]
 
@@ -425,7 +426,8 @@ def consume(
 
         if const_expr(config.recipe != "block"):  # scales that no step changes come out of the sum
             for v in cutlass.range_constexpr(cute.size(acc)):
-                acc[v] *= scales.product(*tCcD[v], step=0)
+                row, column = tCcD[v]
+                acc[v] *= scales.product(row, column, 0)
         corner = (tile_m * (TILE_M // 64) + part, tile_n * (config.tile_n // 64))
         store(smem, tma_d, mD, addends, acc, corner, consumer, config)
     # The block must not give up its shared memory while TMA reads it.
