@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from cutegemm.bench.models.kernels import Launch
 from cutegemm.bench.models.networks import Step
 
-ROUND_SECONDS = 0.01
+ROUND_SECONDS = 5e-3
 
 
 class Replay:
