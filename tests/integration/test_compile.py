@@ -1,6 +1,8 @@
 """The public functions inside torch.compile and torch.export."""
 
+import ast
 import functools
+import math
 import operator
 import re
 from unittest import mock
@@ -120,11 +122,11 @@ def test_inductor_writes_the_logit_gradient_once_with_aligned_rows(device):
     targets = torch.randint(1027, (256,), device=device)
     inputs, grad = CASES["linear, unaligned rows"].inputs(device), torch.ones((), device=device)
     got, code = run_and_get_code(results, torch.compile(loss, fullgraph=True), inputs, grad)
-    buffers = re.findall(r"empty_strided_\w+\(\((.*?)\), \((.*?)\)", code[-1])
-    large = [
-        buffer for buffer in buffers if buffer[0] in ("256, 1027", "1027, 256", "2, 128, 1027")
+    buffers = re.findall(r"empty_strided_\w+\((\(.*?\)), (\(.*?\))", code[-1])
+    layouts = [tuple(map(ast.literal_eval, buffer)) for buffer in buffers]
+    assert [strides[-2:] for shape, strides in layouts if math.prod(shape) == 256 * 1027] == [
+        (1088, 1)
     ]
-    assert large == [("256, 1027", "1088, 1")]
     torch.testing.assert_close(got, results(torch_loss, inputs, grad), rtol=0.02, atol=2e-4)
 
 
