@@ -6,7 +6,7 @@ too. torch's partitioner then decides what to save, as it does for any other gra
 """
 
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from cutegemm.integration.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.integration.backend.epilogue import match_epilogue
@@ -17,7 +17,8 @@ from cutegemm.integration.backend.padding import pad_result, pad_shared_operands
 from cutegemm.integration.backend.products import find_products, normalise, refusal
 from cutegemm.integration.backend.report import GraphReport
 
-ENTRY = "cutegemm_entry"  # the key in `Node.meta` of a call's entry in the report
+# Keys of a call's `Node.meta`: its entry in the report, and the second layer of a gated pair.
+ENTRY, UP_LAYER = "cutegemm_entry", "cutegemm_up_layer"
 
 
 def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weights: bool) -> None:
@@ -32,7 +33,11 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weight
         else:
             products.append(product)
 
-    notes = {pair.fuse(): "" for pair in find_gated_pairs(products)}
+    notes: dict[Node, str] = {}
+    for pair in find_gated_pairs(products):
+        call = pair.fuse()
+        call.meta[UP_LAYER] = layer_of(pair.up.product)
+        notes[call] = "" if pair.up.columns else _together_with([pair.up.product])
     # Backwards, so that of two products that are added the later one does the adding.
     for product in reversed(products):
         if not product._erased:
@@ -40,8 +45,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weight
             notes[epilogue.fuse()] = epilogue.note
     if may_copy_weights:
         for group in find_projections(notes):
-            others = ", ".join(layer_of(call).rpartition(".")[2] or "another" for call in group[1:])
-            notes[pack(group)] = f"in one call with {others}"
+            notes[pack(group)] = _together_with(group[1:])
         notes = {pad_result(call): note for call, note in notes.items() if not call._erased}
     stable_topological_sort(graph)
 
@@ -50,3 +54,8 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weight
     for call in calls:
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])
+
+
+def _together_with(others: list[Node]) -> str:
+    names = (layer_of(node).rpartition(".")[2] or "another product" for node in others)
+    return f"in one call with {', '.join(names)}"

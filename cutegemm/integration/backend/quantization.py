@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from cutegemm.integration.backend.editor import Editor, erase_unused
 from cutegemm.integration.backend.entries import arguments_of, describe_call
-from cutegemm.integration.backend.fusion import ENTRY
+from cutegemm.integration.backend.fusion import ENTRY, UP_LAYER
 from cutegemm.integration.backend.nodes import (
     CAST,
     PERMUTE,
@@ -60,7 +60,9 @@ class Quantizer:
             call = calls.get(id(entry))
             reason = self._refusal(call) if call else "it is inside a torch.cond or the like"
             if call and not reason:
-                report.fused += [describe_call(new, entry.note) for new in self._convert(call)]
+                note = "" if UP_LAYER in call.meta else entry.note  # a pair is two calls again
+                for new, layer in zip(self._convert(call), _layers(call), strict=True):
+                    report.fused.append(dataclasses.replace(describe_call(new, note), layer=layer))
             else:
                 note = "; ".join(filter(None, (entry.note, f"not quantised: {reason}")))
                 report.fused.append(dataclasses.replace(entry, note=note))
@@ -68,7 +70,7 @@ class Quantizer:
     def _refusal(self, call: Node) -> str | None:
         arguments = arguments_of(call)
         for pattern in self._unquantized:
-            if fnmatchcase(call.meta[ENTRY].layer, pattern):
+            if any(fnmatchcase(layer, pattern) for layer in _layers(call)):
                 return f'the option "unquantized" has {pattern!r}'
         if not all(self._origin(weight) for weight in _weights(call)):
             return "its second operand is not a parameter or a buffer that the graph only reads"
@@ -141,6 +143,11 @@ class Quantizer:
 def _weights(call: Node) -> list[Node]:
     arguments = arguments_of(call)
     return [arguments[name] for name in ("b", "w_gate", "w_up") if name in arguments]
+
+
+def _layers(call: Node) -> list[str]:
+    """One name for each of the call's weights."""
+    return [call.meta[ENTRY].layer, *([call.meta[UP_LAYER]] if UP_LAYER in call.meta else [])]
 
 
 def _quantize_rows(x: Node, dtype: torch.dtype, editor: Editor) -> tuple[Node, Node]:

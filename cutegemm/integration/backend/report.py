@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cutegemm import calls
-from cutegemm.calls import request
+from cutegemm.calls.request import GATED, GEMM, SCALED, Request
 
-FORMS = {"gemm": "GEMM", "gated_linear": "GATED", "scaled_gemm": "SCALED"}
+FORMS = {"gemm": GEMM, "gated_linear": GATED, "scaled_gemm": SCALED}
 REQUEST_FIELDS = {"x": "a", "w_gate": "b", "w_up": "up"}
 
 
@@ -57,9 +57,7 @@ class Fused:
             if name not in ("alpha", "beta"):
                 arguments[REQUEST_FIELDS.get(name, name)] = argument
         form = self.call.removesuffix("_keeping")
-        return calls.preview_request(
-            request.Request(getattr(request, FORMS[form]), **arguments, keep=form != self.call)
-        )
+        return calls.preview_request(Request(FORMS[form], **arguments, keep=form != self.call))
 
     def _outcome(self) -> str:
         call = " + ".join((self.call, *self.epilogue))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cutegemm.integration.backend import compile_report
+from cutegemm.integration.backend.products import BATCHED
 
 M, N, K = 24, 48, 32
 
@@ -52,6 +53,11 @@ def fused(backward=False):
     """Each call of one pass, as "gemm bias relu"."""
     entries = [entry for entry in compile_report().fused if entry.backward == backward]
     return [" ".join((entry.call, *entry.epilogue)) for entry in entries]
+
+
+def layers_left():
+    """Whether attention and rotary embeddings show as batches depends on transformers' version."""
+    return [entry for entry in compile_report().left if entry.reason != BATCHED]
 
 
 def notes():

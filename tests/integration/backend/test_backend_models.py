@@ -7,7 +7,14 @@ import torch
 import transformers
 
 from cutegemm import compile_report
-from tests.integration.backend.harness import SMALL_MODELS, check, compiled, error, fused
+from tests.integration.backend.harness import (
+    SMALL_MODELS,
+    check,
+    compiled,
+    error,
+    fused,
+    layers_left,
+)
 
 TEXT = (
     "The Eiffel Tower stands in Paris, beside the river Seine. It was built for the world's fair "
@@ -61,8 +68,7 @@ def test_one_graph_with_no_layer_left(name, training, log):
     run = compiled(model, dynamic=not training)
     for shape in ((3, 21),) if training else ((3, 21), (5, 40)):
         check(model, torch.randint(100, shape), training=training, run=run)
-    report = compile_report()
-    assert len(report.graphs) == 1 and not report.left
+    assert len(compile_report().graphs) == 1 and not layers_left()
     assert [each.replace("_keeping", "") for each in fused()] == forward
     weights = {"gpt2": 5, "llama": 7, "bert": 6}[name]
     assert len(fused(backward=True)) == 2 * weights * training

@@ -15,6 +15,7 @@ from tests.integration.backend.harness import (
     compiled,
     error,
     fused,
+    layers_left,
     randn,
     weight,
 )
@@ -33,7 +34,7 @@ def test_models(name, training, autocast):
     for shape in ((4, 64),) if training else ((4, 64), (3, 21)):
         tokens = torch.randint(100, shape, device="cuda")
         check(model, tokens, training=training, autocast=autocast, run=run)
-    assert len(compile_report().graphs) == 1 and not compile_report().left
+    assert len(compile_report().graphs) == 1 and not layers_left()
     assert [each.replace("_keeping", "") for each in fused()] == forward
 
 

@@ -58,7 +58,8 @@ def test_weights_once_and_activations_once_a_call(name, dtype, log):
     assert len({args[0].data_ptr() for _, args, _ in log}) == 3  # for q and v, gate and up, down
     endings = [" bias", "", " silu", "", " residual"]
     assert fused() == [f"scaled_gemm{ending}" for ending in endings]
-    assert all(entry.plan for entry in compile_report().fused)
+    assert [entry.layer for entry in compile_report().fused] == ["q", "v", "gate", "up", "down"]
+    assert all("stages" in entry.plan for entry in compile_report().fused)
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8"])
@@ -180,7 +181,7 @@ def test_what_stays_in_16_bits(layer, depth, why, log):
 
 
 def test_layers_can_be_named_to_stay_in_16_bits(log):
-    compiled(Decoder().bfloat16(), options={"quantize": "int8", "unquantized": ["[qv]", "gate"]})(
+    compiled(Decoder().bfloat16(), options={"quantize": "int8", "unquantized": ["[qv]", "up"]})(
         randn(M, K)
     )
     assert fused() == ["gemm bias", "gemm", "gated_linear silu", "scaled_gemm residual"]
