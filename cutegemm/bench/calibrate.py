@@ -29,7 +29,8 @@ from cutegemm.planning.plan import Choice
 from cutegemm.planning.planner import rank
 from cutegemm.planning.spec import KernelConfig
 
-FORMAT = {"format": "cutegemm-calibration", "version": 1}
+FORMAT = "cutegemm-calibration"
+VERSION = 2  # version 1 lacks the later fields of a case, which all have defaults
 CANDIDATES = 14
 ROUNDS = 3
 TRAINING = 100, 1  # count and seed
@@ -49,7 +50,8 @@ class Measurements(NamedTuple):
             for case, seconds in self.races.items()
         ]
         document = {
-            **FORMAT,
+            "format": FORMAT,
+            "version": VERSION,
             "device": dataclasses.asdict(self.device),
             "configs": [dataclasses.asdict(config) for config in configs],
             "races": races,  # [case, [[config, swapped, splits, µs], ...]]
@@ -59,8 +61,8 @@ class Measurements(NamedTuple):
     @staticmethod
     def read(path: Path) -> "Measurements":
         document = json.loads(path.read_text())
-        if {key: document.get(key) for key in FORMAT} != FORMAT:
-            raise ValueError(f"{path} does not hold measurements in the format {FORMAT}")
+        if document.get("format") != FORMAT or document.get("version") not in range(1, VERSION + 1):
+            raise ValueError(f"{path} does not hold {FORMAT} data of version {VERSION} or less")
         device = Device(**document["device"] | {"clusters": tuple(document["device"]["clusters"])})
         configs = [KernelConfig(**config) for config in document["configs"]]
         races = {
@@ -115,8 +117,8 @@ def training_cases(count: int, seed: int) -> list[Case]:
     return [c for c in cases if c not in benchmarked]
 
 
-def measure(cases: Iterable[Case], every_kernel: bool = True) -> Measurements:
-    races = [(case, shortlist(case, CANDIDATES, every_kernel)) for case in cases]
+def measure(cases: Iterable[Case]) -> Measurements:
+    races = [(case, shortlist(case, CANDIDATES, every_kernel=False)) for case in cases]
     compile_ahead(races)
     return Measurements(local_device(), {case: race(case, some, ROUNDS) for case, some in races})
 
@@ -126,22 +128,25 @@ class Samples(NamedTuple):
 
     traits: cost.Traits
     shapes: cost.Shape
+    rows: cost.Straddling
     cycles: np.ndarray
     cases: np.ndarray  # the index of each one's
 
     @staticmethod
     def of(measured: Measurements) -> "Samples":
-        plans, shapes, seconds, cases = [], [], [], []
+        plans, shapes, rows, seconds, cases = [], [], [], [], []
         for index, (case, race_) in enumerate(measured.races.items()):
             for choice, time in race_.items():
                 lowered, plan, _ = decision_for(case, measured.device, choice)
                 plans.append((plan.spec, choice))
                 shapes.append(cost.Shape.of(lowered.problem))
+                rows.append(cost.Straddling.of(lowered.problem))
                 seconds.append(time)
                 cases.append(index)
         return Samples(
             cost.Traits.of(plans, measured.device),
             cost.Shape(*np.array(shapes, dtype=float).T),
+            cost.Straddling(*np.array(rows, dtype=float).T),
             np.array(seconds) * measured.device.clock_hz,
             np.array(cases),
         )
@@ -152,13 +157,13 @@ def fit(samples: Samples, device: Device) -> cost.Constants:
     candidates weigh less, because only the order among the fast ones decides a plan."""
     from scipy.optimize import least_squares
 
-    traits, shapes, cycles, cases = samples
+    traits, shapes, rows, cycles, cases = samples
     fastest = np.full(cases.max() + 1, np.inf)
     np.minimum.at(fastest, cases, cycles)
     weight = np.maximum((fastest[cases] / cycles) ** 3, 0.2)
 
     def residuals(values: np.ndarray) -> np.ndarray:
-        model = cost.Model(traits, device, cost.Constants(*values.tolist()))
+        model = cost.Model(traits, rows, device, cost.Constants(*values.tolist()))
         error = np.log(model.cycles(shapes)[0] / cycles)
         common = np.bincount(cases, error * weight) / np.bincount(cases, weight)
         # A slight pull keeps in place a constant on which no measurement bears.
@@ -203,11 +208,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.action == "measure":
         if fault := missing_gpu() or (arguments.file.exists() and f"{arguments.file} exists"):
             parser.error(f"cannot measure: {fault}")
-        measured = (
-            measure(SUITES["random"], every_kernel=False)
-            if arguments.held_out
-            else measure(training_cases(*TRAINING))
-        )
+        measured = measure(SUITES["random"] if arguments.held_out else training_cases(*TRAINING))
         write_atomically(arguments.file, measured.to_json().encode())
         return
     try:

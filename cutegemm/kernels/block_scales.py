@@ -29,13 +29,15 @@ def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tenso
 
 @dataclass(frozen=True)
 class ScaleLoader:
-    """A third producer warp, with the methods of `Loader`.
+    """One of two more producer warps, with the methods of `Loader`.
 
-    It copies scale by scale with cp.async, since TMA would need one memory order and rows in fours.
+    They copy scale by scale with cp.async, since TMA would need one memory order and rows in fours.
+    Each takes every other step: beside busy consumers, one cannot keep up with the smaller tiles.
     """
 
     spec: KernelSpec
     ring: Ring
+    parity: Int32  # of the positions that this one fills
     mScales: tuple[cute.Tensor, ...]  # (ROW or block of rows, K_BLOCK, INNER_BATCH, OUTER_BATCH)
     sScales: tuple[cute.Tensor, ...]
 
@@ -45,7 +47,9 @@ class ScaleLoader:
     @cute.jit
     def load(self, work: Work, position: Uint32) -> None:
         lanes = tuple(self._lane(operand, work) for operand in (0, 1))
-        for step in cutlass.range(work.steps, unroll=1):
+        for step in cutlass.range(
+            Int32(position + Uint32(self.parity)) & 1, work.steps, 2, unroll=1
+        ):
             stage = self.ring.wait_empty(position + step)
             for operand in cutlass.range_constexpr(2):
                 self._load(operand, *lanes[operand], work.k_tile(step), stage)

@@ -175,8 +175,10 @@ def gemm_kernel(
                         scheduler, Loader.create(spec, ring, scheduler, *operand, columns)
                     )
             if cutlass.const_expr(spec.signature.block_scaled):
-                if warp == producer_warp + 2:
-                    roles.produce(scheduler, ScaleLoader(spec, ring, block_scales, sScales))
+                if warp >= producer_warp + 2:
+                    roles.produce(
+                        scheduler, ScaleLoader(spec, ring, warp % 2, block_scales, sScales)
+                    )
     else:
         if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_increase(budget.registers)

@@ -104,7 +104,11 @@ class Multiplier:
         """Hand stages back unread, and leave the tensor cores to the other consumers."""
         for step in cutlass.range(first, end, unroll=1):
             self.ring.wait_full(position + step)  # or the release could count for the lap before
+            self._skip_step()
             self.ring.release(position + step)
+
+    def _skip_step(self) -> None:
+        pass
 
     def _issue(self, position: Uint32, overwrite: bool) -> None:
         mma, stage = wgmma(self.spec), self.ring.stage(position)

@@ -6,8 +6,8 @@ from cutlass import Int32
 from cutegemm.planning.config import WARPGROUP
 
 _ALL_CONSUMERS = 1
-_TURN = 2  # and 3: one for each ping-pong consumer
-_ONE_CONSUMER = 4  # to 6
+_TURN = 2  # to 4: one for each consumer
+_ONE_CONSUMER = 5  # to 7
 
 
 def sync_consumers(consumers: int) -> None:
@@ -22,5 +22,6 @@ def await_turn(consumer: Int32) -> None:
     cute.arch.barrier(barrier_id=_TURN + consumer, number_of_threads=2 * WARPGROUP)
 
 
-def pass_turn(consumer: Int32) -> None:
-    cute.arch.barrier_arrive(barrier_id=_TURN + 1 - consumer, number_of_threads=2 * WARPGROUP)
+def pass_turn(consumer: Int32, consumers: int = 2) -> None:
+    following = 1 - consumer if consumers == 2 else (consumer + 1) % consumers
+    cute.arch.barrier_arrive(barrier_id=_TURN + following, number_of_threads=2 * WARPGROUP)

@@ -14,6 +14,7 @@ from cutlass import Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from cutegemm.kernels.mainloop import Multiplier, wgmma
+from cutegemm.kernels.named_barriers import await_turn, pass_turn
 from cutegemm.planning.config import WARP_ROWS, WGMMA_ROWS
 from cutegemm.planning.signature import SCALE_BLOCK
 
@@ -21,14 +22,19 @@ from cutegemm.planning.signature import SCALE_BLOCK
 @dataclass(frozen=True)
 class PromotingMultiplier(Multiplier):
     sScales: tuple[cute.Tensor, ...] | None  # A's and B's (SCALE, K_BLOCK, STAGE)
-    first_row: Int32  # this consumer's, in the tile
+    consumer: Int32
     sums: cute.Tensor  # (MMA, 1, 1): one set of narrow sums, or the compiler keeps two and spills
 
     @staticmethod
-    def around(plain: Multiplier, sScales: tuple | None, part: Int32) -> "PromotingMultiplier":
-        mma, first_row = wgmma(plain.spec), part * plain.spec.config.consumer_rows
+    def around(plain: Multiplier, sScales: tuple | None, consumer: Int32) -> "PromotingMultiplier":
+        mma = wgmma(plain.spec)
         sums = cute.make_rmem_tensor(mma.partition_shape_C(mma.shape_mnk[:2]), Float32)
-        return PromotingMultiplier(**vars(plain), sScales=sScales, first_row=first_row, sums=sums)
+        multiplier = PromotingMultiplier(
+            **vars(plain), sScales=sScales, consumer=consumer, sums=sums
+        )
+        if multiplier._takes_turns():
+            multiplier._give_first_turn()
+        return multiplier
 
     def begin(self, position: Uint32) -> None:
         self.acc.fill(0.0)
@@ -42,6 +48,11 @@ class PromotingMultiplier(Multiplier):
 
     def end(self, position: Uint32, steps: Int32) -> None:
         self._finish_step(position + steps - 1, start_next=False)
+
+    def _skip_step(self) -> None:
+        for _ in range(self.spec.config.tile_k // SCALE_BLOCK):
+            self._await_turn()
+            self._pass_turn()
 
     def _finish_step(self, position: Uint32, start_next: bool) -> None:
         """Of a step whose first wgmmas are under way.
@@ -72,11 +83,30 @@ class PromotingMultiplier(Multiplier):
         mma, sums = wgmma(self.spec), self.sums
         tCrA = cute.local_tile(self.tCrA, (1, 1), (0, band, None, None))  # only this band of MMA_M
         depth = SCALE_BLOCK // mma.shape_mnk[2]
+        self._await_turn()
         warpgroup.fence()  # orders the reads of the sums before these writes
         for k in range(block * depth, (block + 1) * depth):
             mma.set(warpgroup.Field.ACCUMULATE, k % depth > 0)
             cute.gemm(mma, sums, tCrA[None, None, k, stage], self.tCrB[None, None, k, stage], sums)
         warpgroup.commit_group()
+        self._pass_turn()
+
+    def _takes_turns(self) -> bool:
+        """Consumers of one band fall into step, and then all pause at once. Those of two do not."""
+        return self.spec.config.consumers > 1 and self.spec.config.consumer_rows == WGMMA_ROWS
+
+    @cute.jit
+    def _give_first_turn(self) -> None:
+        if self.consumer == self.spec.config.consumers - 1:
+            self._pass_turn()
+
+    def _await_turn(self) -> None:
+        if self._takes_turns():
+            await_turn(self.consumer)
+
+    def _pass_turn(self) -> None:
+        if self._takes_turns():
+            pass_turn(self.consumer, self.spec.config.consumers)
 
     def _scales(
         self, sScales: tuple[cute.Tensor, ...], block: int, band: int, stage: Int32
@@ -88,7 +118,12 @@ class PromotingMultiplier(Multiplier):
         (a_rows, b_rows), eights = self.spec.scale_rows, self.spec.config.tile_n // 8
         sA, sB = (each[None, block, stage] for each in sScales)
         lane, warp = Uint32(cute.arch.lane_idx()), Uint32(cute.arch.warp_idx()) % 4
-        row = Uint32(self.first_row) + band * WGMMA_ROWS + warp * WARP_ROWS + lane // 4
+        row = (
+            Uint32(self.consumer) * self.spec.config.consumer_rows
+            + band * WGMMA_ROWS
+            + warp * WARP_ROWS
+            + lane // 4
+        )
         a = _registers([sA[Int32((row + below) // a_rows)] for below in (0, 8)])
         if b_rows == 1:
             columns = (8 * i + j + Int32(lane % 4) * 2 for i in range(eights) for j in (0, 1))

@@ -21,7 +21,6 @@ _EITHER = (
     _few_rows(64, 16, stages=5),
     _solo(64, 32, stages=8),
     _solo(64, 64, stages=6, split="stream"),
-    KernelConfig(128, 64, stages=8, split="stream"),
     KernelConfig(128, 128, stages=6, split="stream"),
     KernelConfig(128, 192, stages=5, pingpong=True),
     KernelConfig(192, 192, stages=4, consumers=3),
@@ -31,6 +30,7 @@ _EITHER = (
 NARROW = (
     *_EITHER,
     _solo(64, 96, stages=5),
+    _solo(64, 128, stages=4),
     KernelConfig(128, 96, stages=7),
     KernelConfig(128, 160, stages=5),
     KernelConfig(128, 192, stages=4),
@@ -39,6 +39,7 @@ NARROW = (
 WIDE = (
     *_EITHER,
     _solo(64, 48, stages=7),
+    KernelConfig(128, 64, stages=8, split="stream"),
     KernelConfig(128, 112, stages=7),
     KernelConfig(128, 144, stages=6),
     KernelConfig(192, 128, stages=5, consumers=3, split="stream"),

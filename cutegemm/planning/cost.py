@@ -40,12 +40,10 @@ class Constants(NamedTuple):
     alone: float  # more with one consumer,
     in_turns: float  # ping-pong,
     c_in_turns: float  # more when that gives up a stage for c,
-    promoting: float  # and more when FP8 sums are promoted: by consumers of two bands,
-    promoting_one_band: float  # of one,
-    promoting_alone: float  # and by one consumer
+    promoting: float  # and more when FP8 sums are promoted,
+    promoting_alone: float  # which is worse with one consumer
     epilogue: float  # a kilo, between cooperative tiles
-    tile: float  # and for each tile,
-    tile_with_c: float  # more if it has to wait for c
+    c_wait: float  # and for each tile's c, less the time that its main loop takes
     store: float  # a kilo, however well it is hidden
     narrow_store: float  # more for each further piece of a row's 128 bytes
     narrow_c: float  # and again if c comes in such pieces
@@ -74,10 +72,11 @@ class Constants(NamedTuple):
     power: float  # factor on the cycles of the real FLOPs, spread over all SMs,
     padded_power: float  # and on those of the padded FLOPs
     launch: float
+    cluster_start: float  # more for a cluster,
+    large_cluster: float  # and again for one of 8 blocks
     reduction: float  # stream-K's second kernel
     last_epilogue: float  # a kilo
     one_consumer: float  # factor by which an epilogue is longer if one consumer has it all
-    k_tail: float  # a row that TMA fills with zeros
     cluster_round: float  # of non-persistent blocks
     cluster_block: float  # each further block that sums are read from
     cluster_kilo: float
@@ -95,31 +94,32 @@ class Shape(NamedTuple):
     k: Any  # in rows
     batch: Any
     ragged: Any  # the part of a tile by which unknown groups overhang, on average
-    across_lines: Any  # whether the operands' rows straddle L2's lines,
-    across_sectors: Any  # and its sectors
-    splits_sectors: Any  # the same for the output's rows
 
     @staticmethod
     def of(problem: Problem) -> "Shape":
         """Groups count as a batch of their mean size."""
-        m, n, k, (inner, outer) = problem[:4]
-        batch, ragged = inner * outer, 0.0
+        m, n, k = map(float, problem[:3])
+        batch, ragged = float(problem.batch[0] * problem.batch[1]), 0.0
         if problem.groups == "m":
             batch = min(batch, m)
             m, ragged = m / batch, 0.5 * (batch > 1)
         elif problem.groups == "k":
             k /= batch
-        alignment = min(_row_alignment(problem.a), _row_alignment(problem.b))
-        return Shape(
-            m,
-            n * (1 + problem.gated),
-            k * ITEM_BYTES[problem.a.dtype] / LINE,
-            batch,
-            ragged,
-            alignment < LINE,
-            alignment < SECTOR,
-            _row_alignment(problem.out) < SECTOR,
-        )
+        rows = k * ITEM_BYTES[problem.a.dtype] / LINE
+        return Shape(m, n * (1 + problem.gated), rows, batch, ragged)
+
+
+class Straddling(NamedTuple):
+    """Whether rows in memory straddle what L2 works in. For a fit, each is an array."""
+
+    lines: Any  # the operands' rows
+    sectors: Any
+    out_sectors: Any
+
+    @staticmethod
+    def of(problem: Problem) -> "Straddling":
+        a, b, out = map(_row_alignment, problem[4:7])
+        return Straddling(a < LINE or b < LINE, a < SECTOR or b < SECTOR, out < SECTOR)
 
 
 def _row_alignment(operand: Operand) -> int:
@@ -145,7 +145,6 @@ class Traits(NamedTuple):
     alone: Any  # one consumer
     pingpong: Any
     promotes: Any
-    bands: Any  # of 64 rows, for a consumer
     boxes_m: Any  # that a row of the tile takes
     boxes_n: Any
     threads_m: Any  # whether threads load the operand
@@ -169,85 +168,89 @@ class Traits(NamedTuple):
 
 def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
     config, signature = spec.config, spec.signature
-    order = slice(None, None, -1 if choice.swapped else 1)
-    majors = zip((signature.a_major, signature.b_major), spec.piece_rows, strict=True)
-    depth = config.tile_k * signature.item_bytes / LINE
-    cluster_splits = choice.splits if config.split == "cluster" else 1
-    streams = config.split == "stream" and choice.splits != 1
+    m, n = (1, 0) if choice.swapped else (0, 1)
+    tile, cluster = (config.tile_m, config.tile_n), (config.cluster_m, config.cluster_n)
+    aligned, majors = (
+        (signature.a_aligned, signature.b_aligned),
+        (signature.a_major, signature.b_major),
+    )
+    # An operand that is not K-major comes in boxes as narrow as its swizzle.
+    boxes = [1 if majors[x] == "k" else 64 / spec.piece_rows[x] for x in (0, 1)]
     # A narrow wgmma waits for shared memory, not for the tensor cores.
     columns = max(config.tile_n, 32 + config.tile_n / 2)
+    depth, out_bytes = config.tile_k * signature.item_bytes / LINE, ITEM_BYTES[signature.out_dtype]
+    cluster_splits = choice.splits if config.split == "cluster" else 1
+    streams = config.split == "stream" and choice.splits != 1
     return Traits(
-        *(config.tile_m, config.tile_n)[order],
-        *(config.cluster_m, config.cluster_n)[order],
-        depth,
-        config.stages,
-        device.clusters[config.multicast * cluster_splits - 1],
-        config.blocks_per_sm,
-        2 * config.tile_m * columns * 64 * depth / device.flops_per_cycle,
-        config.consumers == 1,
-        config.pingpong,
-        signature.promotes,
-        config.consumer_rows // 64,
-        # An operand that is not K-major comes in boxes as narrow as its swizzle.
-        *[1 if major == "k" else 64 / rows for major, rows in majors][order],
-        *(not signature.a_aligned, not signature.b_aligned)[order],
-        config.split == "cluster",
-        cluster_splits,
-        (choice.splits or device.sms) if streams else 1,
-        streams and choice.splits == 0,
-        signature.activated / signature.parts,
-        spec.epilogue == "strided",
-        spec.chunk_n * ITEM_BYTES[signature.out_dtype] if spec.epilogue == "tma" else LINE,
-        ITEM_BYTES[signature.out_dtype] * signature.outputs / signature.parts,
-        ITEM_BYTES.get(signature.c_dtype or "", 0),
+        tile_m=tile[m],
+        tile_n=tile[n],
+        cluster_m=cluster[m],
+        cluster_n=cluster[n],
+        depth=depth,
+        stages=config.stages,
+        resident=device.clusters[config.multicast * cluster_splits - 1],
+        blocks_per_sm=config.blocks_per_sm,
+        tensor_cycles=2 * config.tile_m * columns * 64 * depth / device.flops_per_cycle,
+        alone=config.consumers == 1,
+        pingpong=config.pingpong,
+        promotes=signature.promotes,
+        boxes_m=boxes[m],
+        boxes_n=boxes[n],
+        threads_m=not aligned[m],
+        threads_n=not aligned[n],
+        cluster_epilogue=config.split == "cluster",
+        cluster_splits=cluster_splits,
+        stream_splits=(choice.splits or device.sms) if streams else 1,
+        even_shares=streams and choice.splits == 0,
+        activated=signature.activated / signature.parts,
+        strided=spec.epilogue == "strided",
+        chunk_bytes=spec.chunk_n * out_bytes if spec.epilogue == "tma" else LINE,
+        out_bytes=out_bytes * signature.outputs / signature.parts,
+        c_bytes=ITEM_BYTES.get(signature.c_dtype or "", 0),
     )
 
 
 class Model:
-    """Some plans on one device, with all that no shape changes worked out."""
+    """Some plans on one device, with all that no size changes worked out."""
 
-    def __init__(self, t: Traits, device: Device, c: Constants = FITTED) -> None:
-        self.traits, self.device, self.constants = t, device, c
+    def __init__(self, t: Traits, rows: Straddling, device: Device, c: Constants = FITTED) -> None:
+        self.traits, self.constants = t, c
         self.cycles_per_byte = device.clock_hz / device.memory_bytes_per_second
         kilos, blocks = t.tile_m * t.tile_n / 1024, t.cluster_m * t.cluster_n
-        self.tile = np.stack([t.tile_m, t.tile_n])
-        self.cluster_tile = self.tile * np.stack([t.cluster_m, t.cluster_n])
-        self.step_rows = t.depth * t.cluster_splits
+        self.tile, cluster = np.stack([t.tile_m, t.tile_n]), np.stack([t.cluster_m, t.cluster_n])
+        self.units = np.stack([*self.tile * cluster, *self.tile, t.depth * t.cluster_splits])
         self.share = np.where(t.even_shares, 2.0**-20, 1.0)  # of a worker: the least that counts
+        self.sms_share = blocks * t.cluster_splits / device.sms
 
         has_c, streams = t.c_bytes > 0, t.stream_splits > 1
         rate = np.where(t.pingpong, c.in_turns + c.c_in_turns * has_c, c.wgmma + c.alone * t.alone)
-        pause = np.where(
-            t.alone, c.promoting_alone, np.where(t.bands > 1, c.promoting, c.promoting_one_band)
-        )
-        self.step = t.tensor_cycles * (rate + t.promotes * pause)
-        extra = c.activation * t.activated + c.strided * t.strided
-        epilogue = kilos * (t.out_bytes / 2 + extra)
-        by_team = epilogue * (1 + c.one_consumer * (t.pingpong + t.alone))
-        self.between = (c.epilogue * by_team + c.tile + c.tile_with_c * has_c) * (
-            t.pingpong + t.cluster_epilogue == 0
-        )
-        self.stores = epilogue * (
-            c.store + (c.narrow_store + c.narrow_c * has_c) * (LINE / t.chunk_bytes - 1)
-        )
+        pause = t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
+        self.step = t.tensor_cycles * (rate + pause)
         self.producer = c.step / t.blocks_per_sm
 
-        threads, boxes = np.stack([t.threads_m, t.threads_n]), np.stack([t.boxes_m, t.boxes_n])
-        self.row = t.depth * np.where(threads, c.thread_row, c.row * boxes)
-        self.own_row = (
-            c.own_across_sectors
-            * t.depth
-            * (1 - threads)
-            * self.tile[::-1]
-            / self.cluster_tile[::-1]
-        )
-        self.latency = np.where(threads.any(0), c.thread_latency, c.latency / t.stages)
-        self.output = (t.c_bytes + t.out_bytes * c.write) * self.cycles_per_byte
-        self.padded_power = c.padded_power * t.tile_m * t.tile_n
+        epilogue = kilos * (t.out_bytes / 2 + c.activation * t.activated + c.strided * t.strided)
+        by_team = epilogue * (1 + c.one_consumer * (t.pingpong + t.alone))
+        exposed = t.pingpong + t.cluster_epilogue == 0
+        self.between = c.epilogue * by_team * exposed
+        self.c_wait = c.c_wait * has_c * exposed if has_c.any() else None
+        a_kilo = c.store + (c.narrow_store + c.narrow_c * has_c) * (LINE / t.chunk_bytes - 1)
+        self.stores = epilogue * a_kilo * (1 + c.split_store * rows.out_sectors)
 
-        self.last = c.last_epilogue * by_team
-        self.launch = c.launch + c.reduction * streams
-        self.sms_share = blocks * t.cluster_splits / device.sms
+        threads, boxes = np.stack([t.threads_m, t.threads_n]), np.stack([t.boxes_m, t.boxes_n])
+        by_tma = c.row * boxes + c.own_across_sectors * rows.sectors / cluster[::-1]
+        self.row = t.depth * np.where(threads, c.thread_row, by_tma)
+        self.latency = np.where(threads.any(0), c.thread_latency, c.latency / t.stages)
+
+        self.output = (t.c_bytes + t.out_bytes * c.write) / LINE
+        self.l2_row = (
+            c.l2_row + c.across_lines * rows.lines + c.across_sectors * rows.sectors
+        ) / device.sms
+        self.padded_power = c.padded_power * t.tile_m * t.tile_n
+        self.sum_cycles = 128 / device.flops_per_cycle / device.sms  # a row deep
+
+        launch = c.launch + c.cluster_start * (blocks > 1) + c.large_cluster * (blocks > 4)
+        last_epilogue = c.last_epilogue * by_team * (1 + c.split_last * rows.out_sectors)
+        self.ends = launch + last_epilogue + c.reduction * streams
         self.slot = c.workspace * streams * 4096 * kilos * blocks * self.cycles_per_byte
         a_round = (
             c.cluster_round + c.cluster_block * (t.cluster_splits - 1) + c.cluster_kilo * kilos
@@ -259,61 +262,49 @@ class Model:
 
         Planning waits for this, and each operation on arrays takes about a microsecond.
         """
-        t, c, (m, n, k, batch, ragged, across_lines, across_sectors, splits_sectors) = (
-            self.traits,
-            self.constants,
-            shape,
-        )
-        sides = np.array((m, n), dtype=float).reshape(2, -1)
-        grid, blocks = np.ceil(sides / self.cluster_tile), np.ceil(sides / self.tile)
+        t, c, (m, n, k, batch, ragged) = self.traits, self.constants, shape
+        sizes = np.array((m, n, m, n, k), dtype=float).reshape(5, -1)
+        exact = sizes / self.units
+        counts = np.ceil(exact)
         if isinstance(ragged, np.ndarray) or ragged:
-            for counts, tile in ((grid, self.cluster_tile), (blocks, self.tile)):
-                counts[0] = np.where(ragged, np.maximum(m / tile[0] + ragged, 1), counts[0])
-        inside, readers = np.minimum(sides, self.tile), grid[::-1]
+            counts[0:3:2] = np.where(ragged, np.maximum(exact[0:3:2] + ragged, 1), counts[0:3:2])
+        down, across, blocks_m, blocks_n, steps = counts
 
         # The busiest SM's tiles and steps.
-        tiles, steps = grid[0] * grid[1] * batch, np.ceil(k / self.step_rows)
+        tiles = down * across * batch
         waves = np.ceil(tiles / t.resident)
-        before_last = waves - 1
+        before_last = waves - 1.0
         last = tiles - before_last * t.resident
         parts = np.minimum(np.floor(t.resident / last / self.share) * self.share, t.stream_splits)
         own_steps = before_last * steps + np.ceil(steps / parts)
 
-        times = np.empty((len(BOUNDS), len(waves)))
-        tensor, loads, stores, producer, memory, l2, power, fixed = times
-        np.add(own_steps * self.step, before_last * self.between, tensor)
-        rows = inside * (self.row + self.own_row * across_sectors)
-        np.multiply(
-            own_steps, rows[0] + rows[1] + self.latency / np.minimum(waves, t.blocks_per_sm), loads
-        )
-        np.multiply(before_last, self.stores * (1 + c.split_store * splits_sectors), stores)
-        np.multiply(own_steps, self.producer, producer)
+        between = self.between
+        if self.c_wait is not None:
+            between = between + np.maximum(self.c_wait - steps * self.step, 0)
+        tensor = own_steps * self.step + before_last * between
+        rows = np.minimum(sizes[:2], self.tile) * self.row
+        loads = own_steps * (rows[0] + rows[1] + self.latency / np.minimum(waves, t.blocks_per_sm))
 
-        reads = np.minimum(readers, c.readers) * sides
-        per_row = LINE * k * batch * self.cycles_per_byte
-        once = (c.read - c.reread) * (m + n) * per_row
-        output = self.output * (m * n * batch)
-        idle = 1 - tiles * steps / own_steps * self.sms_share
-        traffic = (reads[0] + reads[1]) * (c.reread * per_row) + once + output
-        np.multiply(traffic, 1 + c.idle * idle * idle, memory)
-
+        # Each column of clusters reads all of a, and each row all of b.
+        readers, depth = np.minimum(counts[:2], c.readers), k * batch
+        traffic = readers[1] * (c.reread * m * depth) + readers[0] * (c.reread * n * depth)
+        traffic += self.output * (m * n * batch) + (c.read - c.reread) * (m + n) * depth
+        idle = 1.0 - tiles * steps / own_steps * self.sms_share
+        per_row = LINE * self.cycles_per_byte
+        memory = traffic * (idle * idle * (c.idle * per_row) + per_row)
         # A short operand crowds into few of L2's slices.
-        share = k * batch / self.device.sms
-        requests = readers * (sides + c.few_rows)
-        a_row = c.l2_row + c.across_lines * across_lines + c.across_sectors * across_sectors
-        np.multiply(requests[0] + requests[1], a_row * share, l2)
-        sums = blocks[0] * blocks[1] * self.padded_power + c.power * m * n
-        np.multiply(sums, share * 128 / self.device.flops_per_cycle, power)
-
-        zero_fill = (inside[0] + inside[1]) * (steps * self.step_rows - k) * c.k_tail
-        ends = self.launch + self.last * (1 + c.split_last * splits_sectors) + zero_fill
-        np.add(
-            ends + last * (parts + t.even_shares) * self.slot,
-            np.ceil(waves / t.blocks_per_sm) * self.round,
-            fixed,
+        a_row = self.l2_row * depth
+        l2 = across * ((m + c.few_rows) * a_row) + down * ((n + c.few_rows) * a_row)
+        power = (blocks_m * blocks_n * self.padded_power + c.power * m * n) * (
+            depth * self.sum_cycles
         )
-        squares = np.square(times[:-1])
-        return (squares * squares * squares).sum(0) ** (1 / 6) + fixed, times
+
+        fixed = self.ends + last * (parts + t.even_shares) * self.slot
+        fixed += np.ceil(waves / t.blocks_per_sm) * self.round
+        stores, producer = before_last * self.stores, own_steps * self.producer
+        times = np.array((tensor, loads, stores, producer, memory, l2, power, fixed))
+        cubes = times[:-1] * times[:-1] * times[:-1]
+        return np.cbrt(np.sqrt(np.add.reduce(cubes * cubes))) + fixed, times
 
 
 def copy_seconds(elements: int, device: Device) -> float:

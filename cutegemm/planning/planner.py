@@ -9,7 +9,7 @@ import numpy as np
 
 from cutegemm.planning import candidates
 from cutegemm.planning.config import KernelConfig
-from cutegemm.planning.cost import BOUNDS, Model, Shape, Traits
+from cutegemm.planning.cost import BOUNDS, Model, Shape, Straddling, Traits
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.problem import Problem
@@ -17,9 +17,10 @@ from cutegemm.planning.spec import KernelSpec, Signature
 from cutegemm.planning.table import table_in_use
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
+GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
 CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-WORKSPACE_MARGIN = 1.02  # memory is not worth a smaller gain
-CLUSTER_MARGIN = 1.003  # nor is twice the cluster, whose blocks wait for each other
+# A workspace and a second launch are not worth a smaller gain: a share, and cycles.
+WORKSPACE_MARGIN = 0.02, 600
 
 
 class Estimate(NamedTuple):
@@ -30,7 +31,7 @@ class Estimate(NamedTuple):
 
 class Options(NamedTuple):
     choices: list[Choice]
-    margins: np.ndarray
+    streams: np.ndarray  # 1 for each that needs a workspace
     model: Model
 
 
@@ -56,13 +57,14 @@ def is_transposed(signature: Signature) -> bool:
 
 
 def _estimates(problem: Problem, device: Device, every_kernel: bool) -> Iterator[Estimate]:
-    if transposed := is_transposed(problem.signature()):
+    signature = problem.signature()
+    if transposed := is_transposed(signature):
         problem = problem.swapped()
-    shape = Shape.of(problem)
+        signature = problem.signature()
     kernels = candidates.list_for(problem, every_kernel)
-    choices, margins, model = _options(problem.signature(), kernels, device)
-    cycles, times = model.cycles(shape)
-    scores = cycles * margins
+    choices, streams, model = _options(signature, Straddling.of(problem), kernels, device)
+    cycles, times = model.cycles(Shape.of(problem))
+    scores = cycles + (cycles * WORKSPACE_MARGIN[0] + WORKSPACE_MARGIN[1]) * streams
     for _ in choices:
         best = scores.argmin()
         config, swapped, splits = choices[best]
@@ -72,7 +74,13 @@ def _estimates(problem: Problem, device: Device, every_kernel: bool) -> Iterator
 
 
 @functools.cache
-def _options(signature: Signature, kernels: str, device: Device) -> Options:
+def _options(signature: Signature, rows: Straddling, kernels: str, device: Device) -> Options:
+    choices, traits = _plans(signature, kernels, device)
+    return Options(choices, 1.0 * (traits.stream_splits > 1), Model(traits, rows, device))
+
+
+@functools.cache
+def _plans(signature: Signature, kernels: str, device: Device) -> tuple[list[Choice], Traits]:
     plans: dict[tuple[KernelSpec, Choice], None] = {}
     for config in candidates.LISTS[kernels]:
         # With few rows it is b, the weight, that should fill wgmma's 64.
@@ -80,23 +88,20 @@ def _options(signature: Signature, kernels: str, device: Device) -> Options:
         own = signature.swapped() if swapped else signature
         spec = KernelSpec(own, candidates.adapted(config, own))
         if spec.misfit is None:
-            for launch, splits in _launches(spec.config, device):
+            for launch, splits in _launches(spec, device):
                 plans[KernelSpec(own, launch), Choice(launch, swapped, splits)] = None
-    choices = [choice for _, choice in plans]
-    traits = Traits.of(list(plans), device)
-    margins = np.where(traits.stream_splits > 1, WORKSPACE_MARGIN, 1.0)
-    margins *= CLUSTER_MARGIN ** np.log2(traits.cluster_m * traits.cluster_n)
-    return Options(choices, margins, Model(traits, device))
+    return [choice for _, choice in plans], Traits.of(list(plans), device)
 
 
-def _launches(config: KernelConfig, device: Device) -> list[tuple[KernelConfig, int]]:
+def _launches(spec: KernelSpec, device: Device) -> list[tuple[KernelConfig, int]]:
     """The clusters and splits with which a kernel can run on the device."""
+    config = spec.config
     if config.split == "cluster":
         return [(config, splits) for splits in CLUSTER_SPLITS if device.clusters[splits - 1]]
     # Stream-K: not at all, in as many equal parts of a tile as there is room for, or evenly.
     return [
         (replace(config, cluster_m=rows, cluster_n=columns), splits)
-        for rows, columns in CLUSTERS
+        for rows, columns in GROUP_CLUSTERS.get(spec.signature.groups or "", CLUSTERS)
         if device.clusters[rows * columns - 1]
         for splits in ((1, device.sms, 0) if config.split == "stream" else (1,))
     ]

@@ -67,7 +67,7 @@ class KernelSpec:
 
     @cached_property
     def budget(self) -> Budget:
-        return self.config.budget(self._narrow_sums, 2 + self.signature.block_scaled)
+        return self.config.budget(self._narrow_sums, 4 if self.signature.block_scaled else 2)
 
     @property
     def spare_registers(self) -> int:

@@ -1,25 +1,34 @@
 """Every kernel that the planner can choose, with problems that reach all of its paths."""
 
+from dataclasses import replace
+
 import pytest
 
-from cutegemm.planning.candidates import EVERY_KERNEL
+from cutegemm.planning.candidates import LISTS
 from cutegemm.planning.plan import Choice
+from cutegemm.planning.planner import CLUSTERS
 
 
-def name(config):
-    return f"{config}, {config.split}".replace("×", "x")
+def each_of(kernels):
+    names = [f"{config}, {config.split}".replace("×", "x") for config in LISTS[kernels]]
+    return pytest.mark.parametrize("config", LISTS[kernels], ids=names)
 
 
-every_kernel = pytest.mark.parametrize("config", EVERY_KERNEL, ids=name)
+every_kernel = each_of("either")
 
 
-def trials(config):
+def in_every_cluster(config):
+    return [replace(config, cluster_m=rows, cluster_n=columns) for rows, columns in CLUSTERS]
+
+
+def trials(config, clusters=True):
     """(M, N, K) and a choice: ragged edges, one wave and several, one step and many."""
     if config.split == "cluster":
-        k = 1721 if config.thread_loads else 1720
+        k = 1721 if config.thread_loads else 1728
         shapes = [((37, 1160, k), 1), ((37, 1160, k), 3), ((8, 200, k), 8), ((8, 24, k - 1712), 2)]
         return [(shape, Choice(config, True, splits)) for shape, splits in shapes]
-    shapes = [((8, 24, 8), 1), ((904, 1096, 712), 1), ((3336, 4104, 136), 1)]
+    shapes = [((8, 24, 16), 1), ((904, 1096, 720), 1), ((3336, 4104, 144), 1)]
     if config.split == "stream":
-        shapes += [((264, 200, 8200), 33), ((1096, 4104, 1000), 0), ((3336, 4104, 1000), 2)]
-    return [(shape, Choice(config, False, splits)) for shape, splits in shapes]
+        shapes += [((264, 200, 8208), 33), ((1096, 4104, 1008), 0), ((3336, 4104, 1008), 2)]
+    launches = in_every_cluster(config)[:: 1 if clusters else 3]
+    return [(shape, Choice(each, False, splits)) for shape, splits in shapes for each in launches]

@@ -1,7 +1,7 @@
 """What the compiler makes of every kernel for sm_90a. No GPU is needed."""
 
 import pytest
-from kinds import every_kernel
+from kinds import each_of, every_kernel
 
 from cutegemm.jit.compiler import machine_code
 from cutegemm.jit.sass import MachineCode
@@ -10,35 +10,61 @@ from cutegemm.planning.candidates import adapted
 from cutegemm.planning.spec import KernelSpec, Signature
 
 BIAS = {"bias_dtype": "bfloat16", "bias_along_n": True}
+FP8 = "float8_e4m3fn"
+ROWS = {"a_scaling": "row", "b_scaling": "row"}
+BLOCKS = {"a_scaling": "1x128", "b_scaling": "128x128", "promotes": True}
+GROUPED = {
+    "rows": Signature(groups="m"),
+    "depth": Signature(a_major="m", b_major="n", groups="k"),
+    "blocks": Signature(FP8, groups="m", **BLOCKS),
+}
 SIGNATURES = {
     "plain": Signature(),
     "fused": Signature(c_dtype="bfloat16", c_like_out=True, activated=True, **BIAS),
     "transposed": Signature("float16", "float32", "m", "n", c_dtype="float32", c_like_out=True),
     "unaligned": Signature(out_aligned=False, activated=True, **BIAS),
-    "residual": Signature(out_aligned=False, c_dtype="bfloat16", **BIAS),
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),
+    "kept": Signature(activated=True, keeps=True, **BIAS),
+    "int8": Signature("int8", c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
+    "promoted": Signature(FP8, promotes=True, activated=True, **ROWS, **BIAS),
+    "blocks": Signature(FP8, **BLOCKS),
 }
+
+
+def compile_and_check(config, signature, kind):
+    """Returns whether the configuration serves the signature at all."""
+    signature = signature._replace(b_aligned=not config.thread_loads)
+    if config.split == "cluster":
+        signature = signature.swapped()
+    spec = KernelSpec(signature, adapted(config, signature))
+    if spec.misfit:
+        return False
+    main, *others = machine_code(spec, gelu if signature.activated else None)
+    assert not any(code.spills for code in (main, *others)), kind
+    assert not main.wgmma_serialised, kind
+    wgmma = {"int8": "IGMMA", FP8: "QGMMA"}.get(signature.dtype, "HGMMA")
+    assert main.count(wgmma) and main.count("UTMALDG"), kind
+    assert bool(main.count("UTMASTG")) == (spec.epilogue == "tma"), kind
+    assert any("MULTICAST" in load for load in main.count("UTMALDG")) == config.can_multicast
+    assert len(others) == (config.split == "stream" or signature.groups is not None)
+    return True
 
 
 @every_kernel
 def test_no_spill_no_serialised_wgmma_and_tma_where_it_can(config):
-    compiled = 0
-    for kind, signature in SIGNATURES.items():
-        signature = signature._replace(b_aligned=not config.thread_loads)
-        if config.split == "cluster":
-            signature = signature.swapped()
-        spec = KernelSpec(signature, adapted(config, signature))
-        if spec.misfit and kind != "plain":
-            continue
-        main, *reduction = machine_code(spec, gelu if signature.activated else None)
-        assert not any(code.spills for code in (main, *reduction)), kind
-        assert not main.wgmma_serialised, kind
-        assert main.count("HGMMA") and main.count("UTMALDG"), kind
-        assert bool(main.count("UTMASTG")) == (spec.epilogue == "tma"), kind
-        assert any("MULTICAST" in load for load in main.count("UTMALDG")) == (config.multicast > 1)
-        assert len(reduction) == (config.split == "stream")
-        compiled += 1
-    assert compiled >= 3
+    served = [kind for kind, each in SIGNATURES.items() if compile_and_check(config, each, kind)]
+    assert "plain" in served and len(served) >= 4
+
+
+@each_of("gated")
+def test_the_same_when_gated(config):
+    assert compile_and_check(config, Signature(gated=True, keeps=True, activated=True), "gated")
+
+
+@each_of("grouped")
+def test_the_same_in_groups(config):
+    served = [kind for kind, each in GROUPED.items() if compile_and_check(config, each, kind)]
+    assert "rows" in served
 
 
 @pytest.mark.parametrize(

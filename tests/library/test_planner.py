@@ -1,5 +1,8 @@
 """Plans, the cost model and warm_up. None of it needs a GPU."""
 
+import itertools
+import json
+import math
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +20,9 @@ from cutegemm.calls import preview
 from cutegemm.cli import main
 from cutegemm.jit import cache, compiler
 from cutegemm.planning.device import H100_SXM, Device
+from cutegemm.planning.plan import make_plan
 from cutegemm.planning.planner import best_estimate, rank
+from cutegemm.planning.schedule import LIST_FIELDS
 from cutegemm.planning.spec import KernelConfig
 
 DATA = Path(__file__).parents[2] / "docs" / "data"
@@ -51,7 +56,7 @@ def test_every_problem_gets_a_plan_that_fits_its_device(case, device):
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2304, 768), (50257, 768), (1000, 14344)])
 def test_one_weight_needs_at_most_twelve_kernels(n, k):
-    specs = {decision_for(Case(m, n, k), H100_SXM).plan.spec for m in range(1, 8193)}
+    specs = {decision_for(Case(m, n, k), H100_SXM).plan.spec.kernel for m in range(1, 8193)}
     assert len(specs) <= 12
 
 
@@ -89,6 +94,48 @@ def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
     assert statistics.geometric_mean(judge(unseen)) < 1.03
 
 
+def test_measurements_of_version_1_open_whole(tmp_path):
+    path = Path(__file__).with_name("calibration-v1.json")
+    stored, measured = json.loads(path.read_text())["races"], Measurements.read(path)
+    assert [[1e-6 * run[-1] for run in runs] for _, runs in stored] == [
+        list(race.values()) for race in measured.races.values()
+    ]
+    (tmp_path / "again.json").write_text(measured.to_json())
+    assert Measurements.read(tmp_path / "again.json") == measured
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(m, n, k, **form)
+        for m, n, k in [(1, 1, 1), (40, 3000, 2000), (5000, 1001, 3001), (5000, 8192, 4096)]
+        for form in [
+            {"dtype": "e4m3", "scales": "block", "bias": True, "residual": True},
+            {"dtype": "e5m2", "scales": "row", "fast_accum": True},
+            {"dtype": "int8", "scales": "tensor", "activation": "gelu"},
+            {"gated": True, "activation": "silu"},
+            {"groups": 9},
+            {"groups": 9, "dtype": "e4m3", "scales": "block"},
+            {"groups": 9, "grouped_along": "k", "layout": "cr"},
+        ]
+    ],
+    ids=str,
+)
+def test_every_form_gets_only_plans_that_serve_it(case):
+    problem = decision_for(case, H100_SXM).lowered.problem
+    plans = [make_plan(problem, each.choice, H100_SXM) for each in rank(problem, H100_SXM)]
+    assert plans and not any(plan.spec.misfit for plan in plans)
+
+
+@given(st.integers(1, 3000), st.lists(st.integers(-9, 3100), min_size=1, max_size=40))
+def test_the_list_of_tiles_has_room_for_any_offsets(m, ends):
+    plan = decision_for(Case(m, 520, 64, groups=len(ends)), H100_SXM).plan
+    bounds = [min(end, m) for end in itertools.accumulate([0, *ends], max)]
+    rows = plan.spec.config.cluster_tile[0]
+    down = sum(math.ceil((end - start) / rows) for start, end in itertools.pairwise(bounds))
+    assert 4 * LIST_FIELDS * (1 + down * plan.schedule.tiles_n) <= plan.workspace_bytes
+
+
 @pytest.mark.parametrize(
     ("changes", "rule"),
     [
@@ -117,7 +164,7 @@ def test_warm_up_compiles_all_that_its_range_needs_in_other_processes(monkeypatc
     monkeypatch.setattr(compiler, "compile_kernel", lambda *_: pytest.fail("compiled here"))
     weight, rows = meta(4096, 1024), (0, 1, 16, 4096)
     count = warm_up([weight, weight], rows, bias=True)
-    specs = {preview(meta(m, 1024), weight.T, bias=meta(4096)).plan.spec for m in rows[1:]}
+    specs = {preview(meta(m, 1024), weight.T, bias=meta(4096)).plan.spec.kernel for m in rows[1:]}
     assert count == len(specs) > 1
     assert all(cache.is_stored(cache.entry_path(spec, None)) for spec in specs)
 
