@@ -103,6 +103,7 @@ def _time(ways: Sequence[Way], copies: Sequence[Operands], rounds: int) -> list[
     calls = {
         str(index): [bind(way, operands) for operands in copies] for index, way in enumerate(ways)
     }
+    release_dead_graphs()
     timings = time_on_device(calls, rounds)
     return [timings[key] for key in calls]
 
@@ -115,5 +116,6 @@ def _host_seconds(way: Way, operands: Operands, device_seconds: float) -> float:
 
 def release_dead_graphs() -> None:
     """A graph's memory outlives it, and torch cannot reclaim any while it captures the next."""
-    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 4:
+    free, total = torch.cuda.mem_get_info()  # other processes may hold most of it
+    if torch.cuda.memory_reserved() > min(total // 4, free):
         torch.cuda.empty_cache()

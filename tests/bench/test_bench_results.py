@@ -1,4 +1,4 @@
-"""The JSON format. results-v1.json is cut from runs on an H100; every release must read it."""
+"""The JSON format. The samples are cut from runs on an H100; every release must read them."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from cutegemm.bench.results import load, to_json
 from cutegemm.cli import main
 
 SAMPLE = Path(__file__).with_name("results-v1.json")
+SAMPLE_2 = SAMPLE.with_name("results-v2.json")
 
 
 def edited(tmp_path, edit):
@@ -39,6 +40,21 @@ def test_a_file_of_version_1_loads_whole():
     assert Case(35, 8457, 4096) in [row.case for row in results.suites["odd"]]
     assert holds(json.loads(to_json(results)), json.loads(SAMPLE.read_bytes()) | {"version": 2})
     assert all(row.case.plain for rows in results.suites.values() for row in rows)
+
+
+def test_a_file_of_version_2_is_written_back_unchanged():
+    results = load(SAMPLE_2)
+    assert results.suites["grouped"][0].case == Case(8192, 14336, 4096, groups=8)
+    assert json.loads(to_json(results)) == json.loads(SAMPLE_2.read_bytes())
+
+
+def test_every_form_is_shown_and_drawn(tmp_path, capsys):
+    assert main(["bench", "--show", str(SAMPLE_2), "--plot", str(tmp_path / "run.svg")]) == 0
+    output, plot = capsys.readouterr().out, (tmp_path / "run.svg").read_text(encoding="utf-8")
+    for part in ("fused: gated", "fp8: row scales, fast_accum", "quantize: 1x128", "grouped"):
+        assert part in output
+        assert part in plot
+    assert "our int8 sums equal the integer product" in output
 
 
 def test_the_sample_is_shown_and_drawn(tmp_path, capsys):
