@@ -362,6 +362,7 @@ def multiply_and_promote(
             a, b = tCrA[None, down, k], tCrB[None, across, k]
             cute.gemm(mma, partial, cute.append_ones(a, 2), cute.append_ones(b, 2), partial)
         warpgroup.commit_group()
+        cute.arch.sync_warp()  # keeps the loads of scales, and the wait for them, below the wgmmas
         factors = scale(64 * piece), scale(64 * piece + 2)  # of the thread's two rows
         warpgroup.wait_group(0)  # do not read partial while a wgmma is writing it
         for v in range(64):

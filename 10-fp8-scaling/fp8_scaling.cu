@@ -268,6 +268,7 @@ __device__ void multiply_and_promote(A tCrA, B tCrB, Scale scale, Acc& acc) {
       gemm(mma, tCrA(_, down, k), tCrB(_, across, k), partial);
     }
     warpgroup_commit_batch();
+    __syncwarp();  // keeps the loads of scales, and the wait for them, below the wgmmas
     const float factors[] = {scale(64 * piece), scale(64 * piece + 2)};  // of the thread's two rows
     warpgroup_wait<0>();               // do not read partial while a wgmma is writing it
     warpgroup_fence_operand(partial);  // nor may the compiler move such a read above the wait

@@ -1,6 +1,8 @@
-"""What is particular to note 10: scaled operands, their layouts, the accumulator and the hints."""
+"""What is particular to note 10: scaled operands, their layouts, the accumulator and the text."""
 
 import importlib
+import json
+import re
 import sys
 from dataclasses import replace
 
@@ -115,6 +117,7 @@ def test_the_narrow_bound_is_about_twice_the_models_error(k, neighbour):
         (ROW.resized(16, 24, 16), {}, "multiple of 16"),
         (BLOCK, {"promote": False}, "--promote 1"),
         (BLOCK, {"stages": 5}, "--stages"),
+        (BLOCK, {"stages": 6, "pingpong": True}, "with their scales"),
     ],
 )
 def test_what_the_kernel_cannot_do_is_refused(case, flags, remedy):
@@ -131,6 +134,26 @@ def test_a_flag_costs_no_spill_and_no_serialised_wgmma(case, flags):
 def test_promotion_spills_without_the_producers_registers():
     (code,) = read_machine_code(KERNEL.binary(NOTE.spec(BLOCK, {"reallocate": False})))
     assert code.spills
+
+
+def test_the_table_of_errors_is_the_stored_one():
+    stored = json.loads((FOLDER / "errors.json").read_text())["percent"]
+    text = (FOLDER / "README.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (\w+) inputs, (\w+) \|(.*)$", text, re.MULTILINE)
+    assert len(rows) == 4
+    for inputs, way, cells in rows:
+        measured = [stored[inputs.lower()][k][way] for k in ("128", "1024", "4096", "32768")]
+        quoted = [float(cell) for cell in re.findall(r"([\d.]+)%", cells)]
+        assert quoted == pytest.approx(measured, rel=0.05)
+
+
+def test_the_tour_names_what_the_library_defines():
+    text = (FOLDER / "README.md").read_text(encoding="utf-8")
+    links = re.findall(r"\[`(\w+)`\]\(\.\./(cutegemm/\S+?\.py)\)", text)
+    assert links
+    for name, path in links:
+        source = (ROOT / path).read_text(encoding="utf-8")
+        assert re.search(rf"^(class|def) {name}\b", source, re.MULTILINE), f"{path} has no {name}"
 
 
 @pytest.mark.hopper
