@@ -1,11 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from cutegemm.bench.models import summary
 from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, OTHER, OUR_GEMM, Launch, kind_of, tally
 from cutegemm.bench.models.results import Curve, Kernel, Outcome, Results, Row, load, to_json
-from cutegemm.bench.models.workloads import EAGER, INDUCTOR, OURS
+from cutegemm.bench.models.workloads import EAGER, INDUCTOR, OURS, OURS_FP8, WORKLOADS
 from cutegemm.cli import main
 
 no_gpu = pytest.mark.usefixtures("without_gpu")
@@ -33,7 +34,7 @@ def made_up():
             kernels=kernels,
         ),
     }
-    return Results({"gpu": "imaginary"}, {"bert": [Row("a case", outcomes)]}, curves(0.005))
+    return Results({"gpu": "imaginary"}, {"bert": [Row("a case", outcomes)]}, curves(0.001))
 
 
 def curves(gap, steps=30):
@@ -83,7 +84,7 @@ def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
 
 @pytest.mark.parametrize(
     ("gap", "steps", "follows"),
-    [(0.009, 30, True), (0.011, 30, False), (-0.011, 30, False), (0, 20, False), (0, 0, False)],
+    [(0.0019, 30, True), (0.0021, 30, False), (-0.0021, 30, False), (0, 20, False), (0, 0, False)],
 )
 def test_every_window_of_the_curve_counts(gap, steps, follows):
     assert summary.we_failed(Results({}, {}, curves(gap, steps))) != follows
@@ -104,7 +105,7 @@ def test_a_stored_run_comes_back_and_is_shown(stored, capsys):
     assert "cutegemm 5.000 1.000 - 2.000 7 4.00x" in shown
     assert "eager failed on bert, a case: out of [memory]" in shown
     assert "leaves to cuBLAS on a case: 1 × stray" in shown
-    assert "cutegemm follows eager's curve: the largest gap is 0.50%" in shown
+    assert "cutegemm follows eager's curve: the largest gap is 0.10%" in shown
 
 
 def test_show_takes_names_and_lists_kernels(stored, capsys):
@@ -153,3 +154,15 @@ def test_with_no_gpu_it_says_so(tmp_path, capsys, monkeypatch):
     assert not list(tmp_path.iterdir())
     monkeypatch.setenv("CUTEGEMM_REQUIRE_GPU", "1")
     assert bench() == 1
+
+
+def test_the_manual_quotes_the_stored_run():
+    docs = Path(__file__).parents[2] / "docs"
+    results, manual = load(docs / "data/models-h100.json"), (docs / "models.md").read_text("utf-8")
+    assert results.curves and not summary.we_failed(results)
+    for name, workload in WORKLOADS.items():
+        assert [row.case for row in results.models[name]] == [case.name for case in workload.cases]
+        for row in results.models[name]:
+            for ours in {OURS, OURS_FP8} & row.outcomes.keys():
+                ratio = summary.speedup(row, ours, INDUCTOR)
+                assert f"| {row.outcomes[ours].spread:.1%} | {ratio:.3f}x |" in manual

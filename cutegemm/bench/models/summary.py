@@ -7,7 +7,7 @@ from cutegemm.bench.models.results import Curve, Outcome, Results, Row
 from cutegemm.bench.models.workloads import EAGER, OURS, OURS_FP8
 
 WINDOW = 10  # steps whose losses are averaged
-ALLOWED_GAP = 0.01
+ALLOWED_GAP = 0.002
 
 
 def speedup(row: Row, contender: str, over: str) -> float | None:

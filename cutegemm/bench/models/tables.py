@@ -54,7 +54,7 @@ def curve_report(curves: Mapping[str, Curve]) -> Iterator[Table | Text]:
     follows = summary.follows_eager(curves)
     yield Text(
         f"{OURS} {'follows' if follows else 'does not follow'} eager's curve: the largest gap is "
-        f"{ours}, and {summary.ALLOWED_GAP:.0%} is allowed. Float32's is {exact}.",
+        f"{ours}, and {summary.ALLOWED_GAP:.1%} is allowed. Float32's is {exact}.",
         "" if follows else "red",
     )
 
