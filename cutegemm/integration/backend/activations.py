@@ -55,10 +55,17 @@ def find_activations(start: Node) -> list[Activation]:
             for node, steps, outputs in _functions_of(start)
             if value(node).dtype in (dtype, torch.float32) and outputs is not inputs
             for name, reference in references.items()
-            if outputs[-1].isnan()
-            and ((outputs - reference).abs() <= TOLERANCE * inputs.abs())[:-1].all()
+            if _agrees(outputs, reference, inputs)
         ]
     return sorted(found, key=lambda activation: value(activation.result).dtype != dtype)
+
+
+def _agrees(outputs: torch.Tensor, reference: torch.Tensor, inputs: torch.Tensor) -> bool:
+    """A sample comes first, because nearly every node fails on that already."""
+    return bool(outputs[-1].isnan()) and all(
+        ((outputs[part] - reference[part]).abs() <= TOLERANCE * inputs[part].abs()).all()
+        for part in (slice(0, -1, 101), slice(0, -1))
+    )
 
 
 @functools.cache
