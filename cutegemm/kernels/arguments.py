@@ -97,7 +97,7 @@ class Tensors(NamedTuple):
     b: tuple  # (N, K): one, or a gate and an up
     outs: tuple  # (M, N), as are the addends
     addends: Addends
-    block_scales: tuple | None  # a's and b's (ROW or block of rows, K_BLOCK)
+    block_scales: tuple  # a's and b's (ROW or block of rows, K_BLOCK)
 
     @staticmethod
     def of(spec: KernelSpec, at: Addresses, geometry: Geometry) -> "Tensors":
@@ -149,7 +149,7 @@ class Tensors(NamedTuple):
                 for x in outs[: signature.outputs]
             ),
             addends,
-            block_scales or None,
+            block_scales,
         )
 
 

@@ -15,7 +15,9 @@ from cutegemm.planning.spec import KernelSpec
 
 
 def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tensor, ...]:
-    """A's and B's (SCALE, K_BLOCK, STAGE)."""
+    """A's and B's (SCALE, K_BLOCK, STAGE), if there are any."""
+    if not spec.signature.block_scaled:
+        return ()
     config, tensors = spec.config, []
     blocks = config.tile_k // SCALE_BLOCK
     for rows, each in zip((config.tile_m, config.tile_n), spec.scale_rows, strict=True):

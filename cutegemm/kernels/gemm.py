@@ -125,7 +125,7 @@ def gemm_kernel(
     spec: cutlass.Constexpr[KernelSpec],
     activation: cutlass.Constexpr[Activation | None],
     operands: tuple,
-    block_scales: tuple | None,
+    block_scales: tuple,
     epilogue_maps: tuple,
     terms: Terms,
     schedule: Schedule,
@@ -145,9 +145,7 @@ def gemm_kernel(
     if cutlass.const_expr(spec.epilogue == "tma"):
         if warp < producer_warp:
             epilogue.initialise()
-    sScales = (
-        allocate_scales(spec, shared) if cutlass.const_expr(spec.signature.block_scaled) else None
-    )
+    sScales = allocate_scales(spec, shared)
     ring = Ring.allocate(spec, shared, scheduler)
 
     if warp == producer_warp:
@@ -204,7 +202,7 @@ def make_scheduler(
 
 
 def make_multiplier(
-    spec: KernelSpec, ring: Ring, stages: tuple, sScales: tuple | None, part: Int32
+    spec: KernelSpec, ring: Ring, stages: tuple, sScales: tuple, part: Int32
 ) -> Multiplier:
     plain = Multiplier.create(spec, ring, tuple(panels.at(x) for panels, x in stages), part)
     return PromotingMultiplier.around(plain, sScales, part) if spec.signature.promotes else plain

@@ -21,12 +21,12 @@ from cutegemm.planning.signature import SCALE_BLOCK
 
 @dataclass(frozen=True)
 class PromotingMultiplier(Multiplier):
-    sScales: tuple[cute.Tensor, ...] | None  # A's and B's (SCALE, K_BLOCK, STAGE)
+    sScales: tuple[cute.Tensor, ...]  # A's and B's (SCALE, K_BLOCK, STAGE)
     consumer: Int32
     sums: cute.Tensor  # (MMA, 1, 1): one set of narrow sums, or the compiler keeps two and spills
 
     @staticmethod
-    def around(plain: Multiplier, sScales: tuple | None, consumer: Int32) -> "PromotingMultiplier":
+    def around(plain: Multiplier, sScales: tuple, consumer: Int32) -> "PromotingMultiplier":
         mma = wgmma(plain.spec)
         sums = cute.make_rmem_tensor(mma.partition_shape_C(mma.shape_mnk[:2]), Float32)
         multiplier = PromotingMultiplier(

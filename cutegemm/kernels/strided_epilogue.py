@@ -38,11 +38,11 @@ class StridedEpilogue:
         layout = cute.make_layout((*chunks.shape, parts), stride=(size // WARP_ROWS, 1, size))
         return StridedEpilogue(spec, fusion, chunks, cute.make_tensor(memory, layout))
 
-    def prepare(self, work: Work) -> None:
-        pass
+    def prepare(self, work: Work) -> list:
+        return []
 
     @cute.jit
-    def finish(self, work: Work, acc: cute.Tensor, prepared: None, done: Int32) -> None:
+    def finish(self, work: Work, acc: cute.Tensor, fetched: list, done: Int32) -> None:
         # A real loop, to keep the code small. Only the choice of registers has to be unrolled.
         for chunk in cutlass.range(self.spec.chunks, unroll=1):
             for candidate in cutlass.range_constexpr(self.spec.chunks):

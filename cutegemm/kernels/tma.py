@@ -183,6 +183,7 @@ class Boxes:
             origin.batch,
         )
         if self.tensor_map.windowed:
+            assert origin.end is not None
             inside = cutlass.max(cutlass.min(origin.end - line, self.lines), 0)
             line, inner, outer = WINDOW - inside, WINDOW, line + inside
         return [Int32(each) for each in (along, line, inner, outer)]

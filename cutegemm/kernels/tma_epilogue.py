@@ -64,7 +64,7 @@ class TmaEpilogue:
             for tensor, mode in zip(fusion.terms.addends[1:], (1, 0, 1), strict=True)
         )
         outs = tuple(each.boxes(panels, memory, WARP_ROWS, policy) for each in maps[0])
-        c = maps[1] and maps[1].boxes(panels, memory, WARP_ROWS, Int64(EVICT_FIRST))
+        c = maps[1].boxes(panels, memory, WARP_ROWS, Int64(EVICT_FIRST)) if maps[1] else None
         held = None
         if spec.held_chunks:
             size = spec.held_chunks * cute.size(chunks.shape) // 32
