@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cutegemm.calls.decision import decide
-from cutegemm.calls.launch import Launcher
+from cutegemm.calls.launch import Launcher, allocate
 from cutegemm.calls.lowering import contiguous_strides
 from cutegemm.calls.overlap import check_apart, check_distinct_elements
 from cutegemm.calls.request import (
@@ -28,16 +28,18 @@ class Prepared(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    device: torch.device
+    device: int
     outputs: int  # the result, and what is kept for a gradient
     launcher: Launcher | None  # None for an empty result
 
     def run(self, request: Request, alpha: float = 1.0, beta: float = 1.0) -> list[torch.Tensor]:
+        # torch's public ways to ask for the device, and to allocate, cost more than the launch.
+        if torch._C._cuda_getDevice() != self.device:
+            with torch.cuda.device(self.device):
+                return self.run(request, alpha, beta)
         outs = [] if request.out is None else [request.out]
         while len(outs) < self.outputs:
-            outs.append(
-                torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-            )
+            outs.append(allocate(self.shape, self.strides, self.dtype))
         if self.launcher is not None:
             self.launcher.launch(request, outs, alpha, beta)
         return outs
@@ -51,12 +53,12 @@ def prepare(request: Request, ignore_c: bool = False, choice: Choice | None = No
     shape = check_arguments(request)
     activation = resolve_activation(request.activation)
     check_devices(request)
-    launcher, device = None, request.a.device
+    launcher, device = None, request.a.device.index
     if math.prod(shape):
         if request.out is not None:
             check_distinct_elements(request.out)
         used = request._replace(c=None) if ignore_c else request
-        lowered, plan, _ = decide(used, shape, describe_device(device.index), choice)
+        lowered, plan, _ = decide(used, shape, describe_device(device), choice)
         launcher = Launcher(lowered, plan, activation, device)
     outputs = 1 + request.keep * (1 if request.up is None else 2)
     return Prepared(

@@ -14,6 +14,9 @@ from cutegemm.kernels.activations import Activation
 from cutegemm.kernels.arguments import Geometry
 from cutegemm.planning.plan import Plan
 
+# As Inductor's generated code does: on the current device, and past the dispatcher.
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 _NO_EXTRAS = (0,) * 6
 
 
@@ -26,7 +29,7 @@ _thread = _Thread()
 
 class Launcher:
     def __init__(
-        self, lowered: Lowered, plan: Plan, activation: Activation | None, device: torch.device
+        self, lowered: Lowered, plan: Plan, activation: Activation | None, device: int
     ) -> None:
         problem = lowered.problem.swapped() if plan.swapped else lowered.problem
         self._kernel = load_kernel(plan.spec.kernel, activation)
@@ -37,16 +40,13 @@ class Launcher:
         self._offsets = lowered.offsets()
         self._swapped = plan.swapped
         self._workspace_bytes = plan.workspace_bytes
-        self._device, self._index = device, device.index
+        self._device = device
 
     def launch(self, request: Request, outs: list[torch.Tensor], alpha: float, beta: float) -> None:
-        # torch.cuda's public wrappers of these two calls cost more than the launch itself.
-        if torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
-                return self.launch(request, outs, alpha, beta)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        """On the current device, which is the operands'."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
         if not _thread.attached:
-            attach_thread(self._index)
+            attach_thread(self._device)
             _thread.attached = True
 
         # Temporaries come from torch's allocator, which orders their reuse by stream and graph.
@@ -54,8 +54,8 @@ class Launcher:
             request = replace_operands(self._lowered, request)
         workspace = None
         if self._workspace_bytes:
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-        _, a, b, bias, c = request[:5]
+            workspace = allocate((self._workspace_bytes,), (1,), torch.uint8)
+        a, b, bias, c = request.a, request.b, request.bias, request.c
         for to_a, to_b, to_out, to_c, to_bias in self._offsets:
             first, second = a.data_ptr() + to_a, b.data_ptr() + to_b
             if self._swapped:
