@@ -18,7 +18,7 @@ from cutegemm.cli import CommandError
 from cutegemm.cli.outputs import check_output, write_output
 from cutegemm.cli.terminal import show
 
-ROUNDS = 25
+ROUNDS = 15
 _NAMES = (*WORKLOADS, CURVE)
 
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from cutegemm.bench.models.kernels import Launch
 from cutegemm.bench.models.networks import Step
 
-ROUND_SECONDS = 5e-3
+TURN_STEPS = 8  # a single step would sample the swings of the clock under a heavy load
 
 
 class Replay:
@@ -17,7 +17,6 @@ class Replay:
 
     def __init__(self, step: Step) -> None:
         self._step = step  # it owns the inputs that the graph reads
-        self._steps = 0  # in a round
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -34,9 +33,15 @@ class Replay:
         torch.cuda.synchronize()
 
     def time(self) -> float:
-        """Seconds a step, over one round."""
-        self._steps = self._steps or math.ceil(ROUND_SECONDS / self._time(1))
-        return self._time(self._steps)
+        """Seconds a step, over one turn."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph.replay()  # takes the GPU over from another process, and hides the next launch
+        start.record()
+        for _ in range(TURN_STEPS):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e-3 / TURN_STEPS
 
     def trace(self, steps: int, turn: AbstractContextManager[object]) -> list[Launch]:
         """The kernels of `steps` replays, which are made during `turn`."""
@@ -49,13 +54,3 @@ class Replay:
             for event in profiler.events()
             if event.device_type == torch.autograd.DeviceType.CUDA
         ]
-
-    def _time(self, steps: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._graph.replay()  # takes the GPU over from another process, and hides the next launch
-        start.record()
-        for _ in range(steps):
-            self._graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e-3 / steps
