@@ -52,6 +52,8 @@ class KernelSpec:
             return "it needs too much shared memory"
         if self.spare_registers < 32 + config.tile_n // 4 * (signature.b_scaling == "1x128"):
             return "too few registers are left beside the sums"
+        if signature.outputs == 3 and self.spare_registers < 64:
+            return "too few registers are left for three outputs"
         spare = self.budget.registers - config.accumulators
         if self.epilogue == "strided" and spare < (
             96 if signature.gathers or signature.gated else 48

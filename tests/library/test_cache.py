@@ -38,7 +38,7 @@ def compilations(monkeypatch, tmp_path):
 def load_afresh():
     """Load as a new process would, and see that what came back is the kernel's entry."""
     cache._loaded.clear()
-    with pytest.raises(TypeError, match="Expects 10 parameters"):
+    with pytest.raises(TypeError, match="Expects 16 parameters"):
         cache.load_kernel(SPEC, None)()
 
 

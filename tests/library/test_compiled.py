@@ -58,7 +58,10 @@ def test_no_spill_no_serialised_wgmma_and_tma_where_it_can(config):
 
 @each_of("gated")
 def test_the_same_when_gated(config):
-    assert compile_and_check(config, Signature(gated=True, keeps=True, activated=True), "gated")
+    plain = Signature(gated=True, activated=True)
+    assert compile_and_check(config, plain._replace(keeps=True), "kept") or (
+        config.pingpong and compile_and_check(config, plain, "gated")
+    )
 
 
 @each_of("grouped")

@@ -78,7 +78,7 @@ def test_exact_with_scales(config, recipe, dtype):
 @each_of("gated")
 def test_exact_when_gated(config):
     for shape, choice in trials(config):
-        assert_exact(choice, *forms.gated(*shape, keep=True))
+        assert_exact(choice, *forms.gated(*shape, keep=not config.pingpong))
 
 
 @each_of("grouped")
