@@ -8,6 +8,7 @@ import torch
 
 from cutegemm.calls.request import FP8_DTYPES, MAX_EXTENT, Request
 from cutegemm.calls.shapes import grouped_mode
+from cutegemm.planning.cost import LINE
 from cutegemm.planning.problem import TMA_ALIGNMENT, Operand, Problem, Scale, Strides
 from cutegemm.planning.spec import ITEM_BYTES, DType
 
@@ -50,7 +51,7 @@ class View(NamedTuple):
         if not last_is_major:
             order[:2] = order[1], order[0]
         # Long rows start on an L2 line.
-        multiple = (128 if shape[order[0]] >= 512 else TMA_ALIGNMENT) // ITEM_BYTES[self.dtype]
+        multiple = (LINE if shape[order[0]] >= 512 else TMA_ALIGNMENT) // ITEM_BYTES[self.dtype]
         strides, step = [1] * len(shape), math.ceil(shape[order[0]] / multiple) * multiple
         for dimension in order[1:]:
             strides[dimension], step = step, step * shape[dimension]

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import tvm_ffi
 
+from cutegemm.calls.dispatch import MAX_REMEMBERED
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.cache import load_kernel
 from cutegemm.kernels.quantize import Geometry
+from cutegemm.planning.problem import TMA_ALIGNMENT
 from cutegemm.planning.quantize import (
     BLOCK,
     CHUNK,
@@ -22,8 +24,6 @@ from cutegemm.planning.quantize import (
 
 INPUT_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 DTYPES = {getattr(torch, name): name for name in LIMITS}
-ALIGNMENT = 16  # bytes
-MAX_REMEMBERED = 16384  # calls
 
 
 class Layout(NamedTuple):
@@ -46,7 +46,7 @@ def quantize(
             "128x128" elements of the last two dimensions.
     """
     try:
-        key = x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, dtype, recipe
+        key = x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_ALIGNMENT, dtype, recipe
         launcher = _launchers.get(key)
     except (AttributeError, RuntimeError, TypeError):  # the checks will say which argument it was
         check_quantize(x, dtype, recipe)
@@ -89,7 +89,7 @@ def check_quantize(x: torch.Tensor, dtype: torch.dtype, recipe: str) -> tuple[La
         )
 
     *leading, k = x.shape
-    pitch = (k + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT  # so that TMA can address the rows
+    pitch = (k + TMA_ALIGNMENT - 1) // TMA_ALIGNMENT * TMA_ALIGNMENT
     values = Layout(tuple(x.shape), _row_major(*leading, pitch))
     across = (k + BLOCK - 1) // BLOCK
     if recipe == "1x128":  # column-major: a GEMM reads many rows' scales for one step along K
@@ -127,7 +127,7 @@ def lower_quantize(x: torch.Tensor, dtype: torch.dtype, recipe: str) -> Lowered:
         sizes = (math.prod(sizes[:-1]) // rows, rows, sizes[-1])
         strides = _row_major(*sizes)
     aligned = (
-        (copies_x or x.data_ptr() % ALIGNMENT == 0)
+        (copies_x or x.data_ptr() % TMA_ALIGNMENT == 0)
         and strides[2] == 1
         and all(step % CHUNK == 0 for step in (*strides[:2], sizes[2]))
     )

@@ -42,9 +42,6 @@ class Epilogue:
     activation: Activation | None = None
     note: str = ""  # what follows and is not fused, and why
 
-    def is_bare(self) -> bool:
-        return self.bias is None and self.c is None and self.alpha == 1
-
     def fuse(self) -> Node:
         """Replace the nodes by one call, and return it."""
         editor = Editor(self.product, place=self.total)
