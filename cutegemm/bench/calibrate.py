@@ -28,9 +28,10 @@ from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.planner import rank
 from cutegemm.planning.spec import KernelConfig
+from cutegemm.planning.traits import Shape, Straddling, Traits
 
 FORMAT = "cutegemm-calibration"
-VERSION = 2  # version 1 lacks the later fields of a case, which all have defaults
+VERSION = 3  # earlier ones lack the later fields of a case and of a choice, which have defaults
 CANDIDATES = 14
 ROUNDS = 3
 TRAINING = 100, 1  # count and seed
@@ -54,7 +55,7 @@ class Measurements(NamedTuple):
             "version": VERSION,
             "device": dataclasses.asdict(self.device),
             "configs": [dataclasses.asdict(config) for config in configs],
-            "races": races,  # [case, [[config, swapped, splits, µs], ...]]
+            "races": races,  # [case, [[config, swapped, splits, width, µs], ...]]
         }
         return json.dumps(document, separators=(",", ":")) + "\n"
 
@@ -126,9 +127,9 @@ def measure(cases: Iterable[Case]) -> Measurements:
 class Samples(NamedTuple):
     """Every timing of some measurements, as the model sees it."""
 
-    traits: cost.Traits
-    shapes: cost.Shape
-    rows: cost.Straddling
+    traits: Traits
+    shapes: Shape
+    rows: Straddling
     cycles: np.ndarray
     cases: np.ndarray  # the index of each one's
 
@@ -139,14 +140,14 @@ class Samples(NamedTuple):
             for choice, time in race_.items():
                 lowered, plan, _ = decision_for(case, measured.device, choice)
                 plans.append((plan.spec, choice))
-                shapes.append(cost.Shape.of(lowered.problem))
-                rows.append(cost.Straddling.of(lowered.problem))
+                shapes.append(Shape.of(lowered.problem))
+                rows.append(Straddling.of(lowered.problem))
                 seconds.append(time)
                 cases.append(index)
         return Samples(
-            cost.Traits.of(plans, measured.device),
-            cost.Shape(*np.array(shapes, dtype=float).T),
-            cost.Straddling(*np.array(rows, dtype=float).T),
+            Traits.of(plans, measured.device),
+            Shape(*np.array(shapes, dtype=float).T),
+            Straddling(*np.array(rows, dtype=float).T),
             np.array(seconds) * measured.device.clock_hz,
             np.array(cases),
         )

@@ -5,7 +5,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from cutegemm.planning.quantize import BLOCK, RECIPES
+from cutegemm.planning.quantize import RECIPES
+from cutegemm.planning.signature import SCALE_BLOCK
 
 DTYPES = ("bf16", "fp16")
 NARROW_DTYPES = ("e4m3", "e5m2", "int8")  # these give bf16. With e5m2, b is e4m3, as torch needs.
@@ -176,6 +177,6 @@ def _matrix_bytes(rows: int, k: int, recipe: str | None) -> int:
     """In 16 bits or, given a recipe, in 8 with the scales."""
     if recipe is None:
         return rows * k * WIDE_BYTES
-    down, across = math.ceil(rows / BLOCK), math.ceil(k / BLOCK)
+    down, across = math.ceil(rows / SCALE_BLOCK), math.ceil(k / SCALE_BLOCK)
     scales = {"tensor": 1, "row": rows, "1x128": rows * across, "128x128": down * across}
     return rows * k + scales[recipe] * SCALE_BYTES

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from cutegemm.planning.quantize import BLOCK, SMALLEST_SCALE
+from cutegemm.planning.quantize import SMALLEST_SCALE
+from cutegemm.planning.signature import SCALE_BLOCK
 
 
 def quantize_with_torch(
@@ -30,9 +31,9 @@ def dequantize(
 def spread(scales: torch.Tensor, shape: torch.Size, recipe: str) -> torch.Tensor:
     """Each element's scale, in a tensor that broadcasts to `shape`."""
     if recipe in ("1x128", "128x128"):
-        scales = scales.repeat_interleave(BLOCK, dim=-1)[..., : shape[-1]]
+        scales = scales.repeat_interleave(SCALE_BLOCK, dim=-1)[..., : shape[-1]]
     if recipe == "128x128":
-        scales = scales.repeat_interleave(BLOCK, dim=-2)[..., : shape[-2], :]
+        scales = scales.repeat_interleave(SCALE_BLOCK, dim=-2)[..., : shape[-2], :]
     return scales
 
 
@@ -46,6 +47,6 @@ def _peaks(magnitudes: torch.Tensor, recipe: str) -> torch.Tensor:
 
 
 def _block_peaks(magnitudes: torch.Tensor) -> torch.Tensor:
-    if missing := -magnitudes.shape[-1] % BLOCK:
+    if missing := -magnitudes.shape[-1] % SCALE_BLOCK:
         magnitudes = F.pad(magnitudes, (0, missing))
-    return magnitudes.unflatten(-1, (-1, BLOCK)).amax(-1)
+    return magnitudes.unflatten(-1, (-1, SCALE_BLOCK)).amax(-1)

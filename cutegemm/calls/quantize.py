@@ -7,12 +7,12 @@ import torch
 import tvm_ffi
 
 from cutegemm.calls.dispatch import MAX_REMEMBERED
+from cutegemm.calls.launch import allocate
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.cache import load_kernel
 from cutegemm.kernels.quantize import Geometry
 from cutegemm.planning.problem import TMA_ALIGNMENT
 from cutegemm.planning.quantize import (
-    BLOCK,
     CHUNK,
     LIMITS,
     PEAK_BLOCKS,
@@ -21,6 +21,7 @@ from cutegemm.planning.quantize import (
     QuantizeSpec,
     Tiling,
 )
+from cutegemm.planning.signature import SCALE_BLOCK
 
 INPUT_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 DTYPES = {getattr(torch, name): name for name in LIMITS}
@@ -91,11 +92,11 @@ def check_quantize(x: torch.Tensor, dtype: torch.dtype, recipe: str) -> tuple[La
     *leading, k = x.shape
     pitch = (k + TMA_ALIGNMENT - 1) // TMA_ALIGNMENT * TMA_ALIGNMENT
     values = Layout(tuple(x.shape), _row_major(*leading, pitch))
-    across = (k + BLOCK - 1) // BLOCK
+    across = (k + SCALE_BLOCK - 1) // SCALE_BLOCK
     if recipe == "1x128":  # column-major: a GEMM reads many rows' scales for one step along K
         return values, Layout((*leading, across), (*_row_major(*leading), math.prod(leading)))
     if recipe == "128x128":
-        shape = (*leading[:-1], (leading[-1] + BLOCK - 1) // BLOCK, across)
+        shape = (*leading[:-1], (leading[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK, across)
     else:
         shape = (*leading, 1) if recipe == "row" else (1,) * x.dim()
     return values, Layout(shape, _row_major(*shape))
@@ -166,7 +167,7 @@ class _Launcher:
     def __init__(self, x: torch.Tensor, dtype: torch.dtype, recipe: str) -> None:
         self._values, self._scales = check_quantize(x, dtype, recipe)
         _check_device(x)
-        self._dtype, self._device, self._index = dtype, x.device, x.device.index
+        self._dtype, self._index = dtype, x.device.index
         self._two_passes = recipe == "tensor"
         self._kernel = None
         if x.numel():
@@ -180,15 +181,15 @@ class _Launcher:
                 return self.launch(x)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
 
-        values = torch.empty_strided(*self._values, dtype=self._dtype, device=self._device)
-        scales = torch.empty_strided(*self._scales, dtype=torch.float32, device=self._device)
+        values = allocate(*self._values, self._dtype)
+        scales = allocate(*self._scales, torch.float32)
         if self._kernel is None:
             return values, scales.fill_(SMALLEST_SCALE)
         if self._copies_x:
             x = x.contiguous()
         peaks = None
         if self._two_passes:
-            peaks = torch.empty(PEAK_BLOCKS, dtype=torch.int32, device=self._device)
+            peaks = allocate((PEAK_BLOCKS,), (1,), torch.int32)
         self._kernel(
             x.data_ptr(),
             values.data_ptr(),

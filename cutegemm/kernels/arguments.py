@@ -120,7 +120,9 @@ class Tensors(NamedTuple):
         bias = (0, *bias[1:]) if signature.bias_along_n else bias
         row_scales = "float32" if signature.row_scaled else None
         addends = Addends(
-            tensor(at.c, signature.c_dtype, (m, n), c, 1 if spec.epilogue == "tma" else None),
+            tensor(
+                at.c, signature.c_dtype, (m, n), c, out_major if spec.epilogue == "tma" else None
+            ),
             tensor(at.bias, signature.bias_dtype, (m, n), bias),
             tensor(at.scale_a, row_scales, (m, n), (scale_a[0], 0, *scale_a[2:])),
             tensor(at.scale_b, row_scales, (m, n), (0, scale_b[0], *scale_b[2:])),

@@ -22,6 +22,11 @@ class Chunks:
     def shape(self) -> tuple[int, int]:
         return WARP_ROWS, self.spec.chunk_n
 
+    @property
+    def fragment(self) -> cute.Layout:
+        """A lane's part of a chunk, in registers."""
+        return cute.make_layout(self.mma().partition_shape_C(self.shape))
+
     def first_row(self) -> Int32:
         """This warp's consumer's, in the tile."""
         config = self.spec.config
@@ -47,7 +52,7 @@ class Chunks:
 
     def nth(self, registers: cute.Tensor, chunk: int) -> cute.Tensor:
         """A chunk of the accumulators, or of anything laid out like them: consecutive registers."""
-        fragment = cute.make_layout(self.mma().partition_shape_C(self.shape))
+        fragment = self.fragment
         return cute.make_tensor(registers.iterator + chunk * cute.size(fragment), fragment)
 
     def mine(self, chunk: cute.Tensor) -> cute.Tensor:

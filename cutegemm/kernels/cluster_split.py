@@ -35,7 +35,7 @@ class ClusterEpilogue:
         layout = cute.make_layout((config.tile_m, config.tile_n), stride=self.spec.partial_strides)
         sSums = cute.make_tensor(cute.recast_ptr(self.ring_memory, dtype=acc.element_type), layout)
         sync_consumers(config.consumers)  # no wgmma still reads the stages that the sums replace
-        store_sums(self.spec, acc, sSums, thread)
+        store_sums(self.spec, acc, sSums, thread, config.tile_n)
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()  # no block reads another's sums before they are written
 

@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.activations import Activation, for_16_bits
 from cutegemm.kernels.scheduler import Work
 from cutegemm.planning.signature import Signature
 
@@ -50,7 +50,8 @@ class Fusion:
         values = cute.make_rmem_tensor(sums[0].shape, Float32)
         values.store(linear[0])
         if self.activation is not None:
-            _activate(self.activation, values)
+            narrow = self.signature.out_dtype != "float32"
+            _activate(for_16_bits(self.activation) if narrow else self.activation, values)
         result = values.load() * linear[1] if self.signature.gated else values.load()
         rounded = []
         for out, exact in zip(self.terms.outs, (result, *linear), strict=False):
@@ -107,7 +108,7 @@ class Fusion:
             cute.autovec_copy(fragment, cute.make_tensor(aligned(start, width), RUN))
 
     def _inside(self, place: Place, work: Work) -> cutlass.Boolean:
-        return (place[0] < work.bottom) & (place[1] < self.terms.outs[0].shape[1])
+        return (place[0] < work.bottom) & (place[1] < work.right)
 
 
 @cute.jit

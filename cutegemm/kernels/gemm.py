@@ -15,20 +15,23 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels import groups, roles, stream_k
 from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.any_width import AnyWidthMultiplier
 from cutegemm.kernels.arguments import Addresses, Geometry, Tensors
 from cutegemm.kernels.block_scales import ScaleLoader, allocate_scales
+from cutegemm.kernels.chunks import Chunks
 from cutegemm.kernels.cluster_split import ClusterEpilogue
 from cutegemm.kernels.fusion import Fusion, Terms
 from cutegemm.kernels.loader import Loader, OperandMaps
-from cutegemm.kernels.mainloop import Multiplier, stage_panels
+from cutegemm.kernels.mainloop import FixedMultiplier, Multiplier, stage_panels
 from cutegemm.kernels.promotion import PromotingMultiplier
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Scheduler
+from cutegemm.kernels.staging import Staging, StagingMaps
 from cutegemm.kernels.strided_epilogue import StridedEpilogue
 from cutegemm.kernels.thread_loader import ThreadLoader
 from cutegemm.kernels.tma import TensorMap
-from cutegemm.kernels.tma_epilogue import TmaEpilogue, staging_panels
-from cutegemm.planning.config import PRODUCER_REGISTERS, WARP_ROWS
+from cutegemm.kernels.tma_epilogue import TmaEpilogue
+from cutegemm.planning.config import PRODUCER_REGISTERS
 from cutegemm.planning.schedule import CachePolicies, Schedule
 from cutegemm.planning.spec import KernelSpec
 
@@ -69,7 +72,13 @@ class Gemm:
         spec, config, schedule = self.spec, self.spec.config, geometry.schedule
         at = Addresses(a, b, out, c, bias, workspace, up, scale_a, scale_b, offsets, kept, kept_up)
         tensors = Tensors.of(spec, at, geometry)
-        operands, maps = self._operands(tensors, schedule), self._epilogue_maps(tensors)
+        width = Int32(schedule.width) if cutlass.const_expr(config.narrowest) else None
+        operands = self._operands(tensors, schedule, width)
+        maps = (
+            StagingMaps.of(spec, tensors, width)
+            if cutlass.const_expr(spec.epilogue == "tma")
+            else ()
+        )
         terms = Terms(alpha, beta, tensors.outs, tensors.addends)
         cluster = Int32(schedule.splits.value * schedule.cluster_m.value * schedule.cluster_n)
 
@@ -98,9 +107,11 @@ class Gemm:
         if cutlass.const_expr(config.split == "stream"):
             stream_k.launch_reduction(spec, self.activation, terms, schedule, workspace, stream)
 
-    def _operands(self, tensors: Tensors, schedule: Schedule) -> tuple[tuple, ...]:
+    def _operands(
+        self, tensors: Tensors, schedule: Schedule, width: Int32 | None
+    ) -> tuple[tuple, ...]:
         """An operand that TMA cannot address stays a plain tensor."""
-        spec, panels = self.spec, stage_panels(self.spec)
+        spec, panels = self.spec, stage_panels(self.spec, width)
         aligned = (spec.signature.a_aligned, spec.signature.b_aligned)
         sharers = (Int32(schedule.cluster_n), Int32(schedule.cluster_m.value))
         return tuple(
@@ -110,14 +121,6 @@ class Gemm:
             )
             for x, parts in enumerate((tensors.a, tensors.b))
         )
-
-    def _epilogue_maps(self, tensors: Tensors) -> tuple:
-        if self.spec.epilogue != "tma":
-            return (), None
-        panels, mC = staging_panels(self.spec), tensors.addends.c
-        windowed = self.spec.signature.groups == "m"
-        outs = tuple(TensorMap.of(mOut, panels, WARP_ROWS, windowed) for mOut in tensors.outs)
-        return outs, None if mC is None else TensorMap.of(mC, panels, WARP_ROWS)
 
 
 @cute.kernel
@@ -135,16 +138,15 @@ def gemm_kernel(
     config, budget = spec.config, spec.budget
     thread, warp = cute.arch.thread_idx()[0], cute.arch.warp_idx()
     producer_warp = 4 * config.consumers
-    rows, columns = terms.outs[0].shape[:2]
-    scheduler = make_scheduler(spec, schedule, rows, workspace)
+    scheduler = make_scheduler(spec, schedule, terms.outs[0].shape[:2], workspace)
     fusion = Fusion(spec.signature, activation, terms)
 
     shared = SmemAllocator()
-    stages = allocate_stages(spec, shared)
+    stages = allocate_stages(spec, shared, schedule)
     epilogue = make_epilogue(spec, fusion, shared, stages, epilogue_maps, scheduler, policies)
     if cutlass.const_expr(spec.epilogue == "tma"):
         if warp < producer_warp:
-            epilogue.initialise()
+            epilogue.staging.initialise()
     sScales = allocate_scales(spec, shared)
     ring = Ring.allocate(spec, shared, scheduler)
 
@@ -169,9 +171,7 @@ def gemm_kernel(
             for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
                     operand = x, operands[x], stages[x], policies[x]
-                    roles.produce(
-                        scheduler, Loader.create(spec, ring, scheduler, *operand, columns)
-                    )
+                    roles.produce(scheduler, Loader.create(spec, ring, scheduler, *operand))
             if cutlass.const_expr(spec.signature.block_scaled):
                 if warp >= producer_warp + 2:
                     roles.produce(
@@ -180,7 +180,7 @@ def gemm_kernel(
     else:
         if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_increase(budget.registers)
-        multiplier = make_multiplier(spec, ring, stages, sScales, warp // 4 % config.team)
+        multiplier = make_multiplier(scheduler, ring, stages, sScales, warp // 4 % config.team)
         cute.arch.griddepcontrol_wait()  # the kernel before may still read `out`, or write `c`
         if cutlass.const_expr(config.split == "cluster"):
             roles.consume_split(scheduler, multiplier, epilogue, thread)
@@ -191,20 +191,25 @@ def gemm_kernel(
 
 
 def make_scheduler(
-    spec: KernelSpec, schedule: Schedule, rows: Int32, workspace: Int64
+    spec: KernelSpec, schedule: Schedule, extent: tuple, workspace: Int64
 ) -> Scheduler:
     worker, rank, _ = map(Uint32, cute.arch.block_idx())  # a cluster is one column of the grid
     if spec.signature.groups:
         return groups.GroupScheduler(
-            spec, schedule, rows, worker, rank, groups.tile_list(workspace)
+            spec, schedule, extent, worker, rank, groups.tile_list(workspace)
         )
-    return Scheduler(spec, schedule, rows, worker, rank)
+    return Scheduler(spec, schedule, extent, worker, rank)
 
 
 def make_multiplier(
-    spec: KernelSpec, ring: Ring, stages: tuple, sScales: tuple, part: Int32
+    scheduler: Scheduler, ring: Ring, stages: tuple, sScales: tuple, part: Int32
 ) -> Multiplier:
-    plain = Multiplier.create(spec, ring, tuple(panels.at(x) for panels, x in stages), part)
+    spec = scheduler.spec
+    if spec.config.narrowest:
+        return AnyWidthMultiplier.create(
+            spec, ring, stages, part, Int32(scheduler.schedule.variant)
+        )
+    plain = FixedMultiplier.create(spec, ring, tuple(panels.at(x) for panels, x in stages), part)
     return PromotingMultiplier.around(plain, sScales, part) if spec.signature.promotes else plain
 
 
@@ -213,13 +218,15 @@ def make_epilogue(
     fusion: Fusion,
     shared: SmemAllocator,
     stages: tuple,
-    maps: tuple,
+    maps: Any,
     scheduler: Scheduler,
     policies: CachePolicies,
 ) -> Any:
     warp = cute.arch.warp_idx()
     if spec.epilogue == "tma":
-        return TmaEpilogue.create(spec, fusion, shared, maps, policies.out, warp)
+        width = Int32(scheduler.width) if spec.config.narrowest else spec.columns
+        staging = Staging.create(Chunks(spec, warp), width, shared, maps, policies.out)
+        return TmaEpilogue.create(fusion, staging, shared)
     if spec.epilogue == "strided":
         return StridedEpilogue.create(spec, fusion, shared, warp)
     rank, splits = Int32(scheduler.rank), Int32(scheduler.schedule.splits.value)
@@ -234,9 +241,12 @@ def prefetch_descriptors(maps: Any) -> None:
             prefetch_descriptors(each)
 
 
-def allocate_stages(spec: KernelSpec, shared: SmemAllocator) -> tuple:
-    """For a and for b, the stages' form and their memory."""
-    return tuple(
-        (panels, shared.allocate_array(panels.dtype, panels.size, byte_alignment=1024))
-        for panels in stage_panels(spec)
+def allocate_stages(spec: KernelSpec, shared: SmemAllocator, schedule: Schedule) -> tuple:
+    """For a and for b, the stages' form and their memory. All of a's come first."""
+    flexible = spec.config.narrowest > 0
+    a, b = stage_panels(spec, Int32(schedule.width) if flexible else None)
+    sA = shared.allocate_array(
+        a.dtype, spec.ring_bytes // spec.signature.item_bytes, byte_alignment=1024
     )
+    stages = Int32(schedule.stages) if flexible else spec.config.stages
+    return (a, sA), (b, cute.recast_ptr(sA + stages * a.buffer_size, dtype=b.dtype))

@@ -16,7 +16,7 @@ from cutegemm.planning.spec import SWIZZLE_BYTES, KernelSpec
 WGMMA_DEPTH_BYTES = 32
 
 
-def stage_panels(spec: KernelSpec) -> tuple[Panels, Panels]:
+def stage_panels(spec: KernelSpec, width: Int32 | int | None = None) -> tuple[Panels, Panels]:
     """A's (M, K, STAGE) and B's (N, K, STAGE), each with the major mode it has in memory."""
     config, signature = spec.config, spec.signature
     a, b = (
@@ -28,7 +28,7 @@ def stage_panels(spec: KernelSpec) -> tuple[Panels, Panels]:
         )
         for dtype, rows, major, piece_rows in zip(
             (signature.dtype, signature.b_dtype or signature.dtype),
-            (config.tile_m, config.tile_n),
+            (config.tile_m, config.tile_n if width is None else spec.stage_rows(width)),
             (signature.a_major, signature.b_major),
             spec.piece_rows,
             strict=True,
@@ -58,42 +58,19 @@ class Multiplier:
 
     spec: KernelSpec
     ring: Ring
-    tCrA: cute.Tensor  # (MMA, MMA_M, MMA_K, STAGE), of descriptors
-    tCrB: cute.Tensor  # (MMA, MMA_N, MMA_K, STAGE)
     acc: cute.Tensor  # (MMA, MMA_M, MMA_N)
-
-    @staticmethod
-    def create(
-        spec: KernelSpec, ring: Ring, stages: tuple[cute.Tensor, ...], part: Int32
-    ) -> "Multiplier":
-        """`part` says which rows of the tile are this consumer's."""
-        config, mma = spec.config, wgmma(spec)
-        sA = cute.local_tile(stages[0], (config.consumer_rows, config.tile_k), (part, 0, None))
-        whole = mma.get_slice(0)  # every thread names the same operands
-        shape = mma.partition_shape_C((config.consumer_rows, config.tile_n))
-        return Multiplier(
-            spec,
-            ring,
-            mma.make_fragment_A(whole.partition_A(sA)),
-            mma.make_fragment_B(whole.partition_B(stages[1])),
-            cute.make_rmem_tensor(shape, sum_type(spec)),
-        )
 
     def multiply(self, position: Uint32, steps: Int32) -> None:
         self.begin(position)
-        self.proceed(position, 1, steps)
+        self.proceed(position, 0, steps)
         self.end(position, steps)
 
     def begin(self, position: Uint32) -> None:
-        self._issue(position, overwrite=True)
+        """May start the tile's first step. If so, `proceed` leaves that out."""
 
-    @cute.jit
     def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
-        for step in cutlass.range(first, end, unroll=1):
-            self._issue(position + step, overwrite=False)
-            # One step stays in flight. The one before has read its stage, which can be refilled.
-            warpgroup.wait_group(1)
-            self.ring.release(position + step - 1)
+        """Start the steps from `first` to `end`, and leave the last of them in flight."""
+        raise NotImplementedError
 
     def end(self, position: Uint32, steps: Int32) -> None:
         warpgroup.wait_group(0)  # keeps the epilogue from reading sums that are still being made
@@ -110,6 +87,42 @@ class Multiplier:
     def _skip_step(self) -> None:
         pass
 
+
+def make_accumulators(spec: KernelSpec) -> cute.Tensor:
+    shape = wgmma(spec).partition_shape_C((spec.config.consumer_rows, spec.config.tile_n))
+    return cute.make_rmem_tensor(shape, sum_type(spec))
+
+
+@dataclass(frozen=True)
+class FixedMultiplier(Multiplier):
+    """For a tile of one width."""
+
+    tCrA: cute.Tensor  # (MMA, MMA_M, MMA_K, STAGE), of descriptors
+    tCrB: cute.Tensor  # (MMA, MMA_N, MMA_K, STAGE)
+
+    @staticmethod
+    def create(
+        spec: KernelSpec, ring: Ring, stages: tuple[cute.Tensor, ...], part: Int32
+    ) -> "FixedMultiplier":
+        """`part` says which rows of the tile are this consumer's."""
+        config, mma = spec.config, wgmma(spec)
+        sA = cute.local_tile(stages[0], (config.consumer_rows, config.tile_k), (part, 0, None))
+        whole = mma.get_slice(0)  # every thread names the same operands
+        tCrA = mma.make_fragment_A(whole.partition_A(sA))
+        tCrB = mma.make_fragment_B(whole.partition_B(stages[1]))
+        return FixedMultiplier(spec, ring, make_accumulators(spec), tCrA, tCrB)
+
+    def begin(self, position: Uint32) -> None:
+        self._issue(position, overwrite=True)
+
+    @cute.jit
+    def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
+        for step in cutlass.range(cutlass.max(first, 1), end, unroll=1):
+            self._issue(position + step, overwrite=False)
+            # One step stays in flight. The one before has read its stage, which can be refilled.
+            warpgroup.wait_group(1)
+            self.ring.release(position + step - 1)
+
     def _issue(self, position: Uint32, overwrite: bool) -> None:
         mma, stage = wgmma(self.spec), self.ring.stage(position)
         self.ring.wait_full(position)
@@ -121,8 +134,15 @@ class Multiplier:
         warpgroup.commit_group()
 
 
-def store_sums(spec: KernelSpec, acc: cute.Tensor, tile: cute.Tensor, thread: Int32) -> None:
-    """Write a cooperative consumer's accumulators, as they are, to their places in a tile."""
+@cute.jit
+def store_sums(
+    spec: cutlass.Constexpr, acc: cute.Tensor, tile: cute.Tensor, thread: Int32, width: Int32 | int
+) -> None:
+    """Write a cooperative consumer's accumulators, as they are, to a tile's first columns."""
     config = spec.config
     rows = cute.local_tile(tile, (config.consumer_rows, config.tile_n), (thread // WARPGROUP, 0))
-    cute.autovec_copy(acc, wgmma(spec).get_slice(thread % WARPGROUP).partition_C(rows))
+    tCgSums = wgmma(spec).get_slice(thread % WARPGROUP).partition_C(rows)
+    for eight in cutlass.range_constexpr(config.tile_n // 8):
+        if 8 * eight < width:
+            columns = (None, None, eight), None, 0
+            cute.autovec_copy(acc[columns], tCgSums[columns])

@@ -13,20 +13,20 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
-from cutegemm.kernels.mainloop import Multiplier, wgmma
+from cutegemm.kernels.mainloop import FixedMultiplier, wgmma
 from cutegemm.kernels.named_barriers import await_turn, pass_turn
 from cutegemm.planning.config import WARP_ROWS, WGMMA_ROWS
 from cutegemm.planning.signature import SCALE_BLOCK
 
 
 @dataclass(frozen=True)
-class PromotingMultiplier(Multiplier):
+class PromotingMultiplier(FixedMultiplier):
     sScales: tuple[cute.Tensor, ...]  # A's and B's (SCALE, K_BLOCK, STAGE)
     consumer: Int32
     sums: cute.Tensor  # (MMA, 1, 1): one set of narrow sums, or the compiler keeps two and spills
 
     @staticmethod
-    def around(plain: Multiplier, sScales: tuple, consumer: Int32) -> "PromotingMultiplier":
+    def around(plain: FixedMultiplier, sScales: tuple, consumer: Int32) -> "PromotingMultiplier":
         mma = wgmma(plain.spec)
         sums = cute.make_rmem_tensor(mma.partition_shape_C(mma.shape_mnk[:2]), Float32)
         multiplier = PromotingMultiplier(
@@ -43,7 +43,7 @@ class PromotingMultiplier(Multiplier):
 
     @cute.jit
     def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
-        for step in cutlass.range(first, end, unroll=1):
+        for step in cutlass.range(cutlass.max(first, 1), end, unroll=1):
             self._finish_step(position + step - 1, start_next=True)
 
     def end(self, position: Uint32, steps: Int32) -> None:

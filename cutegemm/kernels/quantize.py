@@ -18,8 +18,8 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint16, Uint32, Uint64
 from cutlass.memory import SmemAllocator
 
+from cutegemm.kernels.arguments import DTYPES
 from cutegemm.planning.quantize import (
-    BLOCK,
     CHUNK,
     LIMITS,
     MAX_THREADS,
@@ -30,14 +30,8 @@ from cutegemm.planning.quantize import (
     QuantizeSpec,
     Tiling,
 )
+from cutegemm.planning.signature import SCALE_BLOCK
 
-DTYPES = {
-    "float16": cutlass.Float16,
-    "bfloat16": cutlass.BFloat16,
-    "float8_e4m3fn": cutlass.Float8E4M3FN,
-    "float8_e5m2": cutlass.Float8E5M2,
-    "int8": cutlass.Int8,
-}
 MAGNITUDES = 0x7FFF7FFF  # two 16-bit floats, less their signs
 FAR = 2**20  # more than any tile's side
 # With the GEMM's carveout, the two can share an SM while one ends and the other begins.
@@ -161,7 +155,7 @@ def quantize_tiles(
         share.store_all(values, held, scale)
         if thread == 0:
             if cutlass.const_expr(spec.recipe == "128x128"):
-                share.store_scale(scales, share.row // BLOCK, scale)
+                share.store_scale(scales, share.row // SCALE_BLOCK, scale)
             elif tile == 0:
                 at(scales, Float32, 0)[0] = scale
 
@@ -195,7 +189,7 @@ class Share:
     def step(self) -> tuple:
         """The rows and columns from one of the thread's chunks to the next."""
         if self.spec.blocked:
-            return THREADS * CHUNK // BLOCK, 0
+            return THREADS * CHUNK // SCALE_BLOCK, 0
         return 0, CHUNK * self.geometry.tiling.lanes
 
     def inside(self, chunk: int, element: int = 0) -> cutlass.Boolean:
@@ -248,7 +242,7 @@ class Share:
             self.store(values, held, i, factor)
 
     def store_scale(self, scales: Int64, row: Int64, scale: Float32) -> None:
-        column = Int64(Uint64(self.column) // BLOCK)
+        column = Int64(Uint64(self.column) // SCALE_BLOCK)
         at(scales, Float32, offset(self.geometry.strides[2], self.batch, row, column))[0] = scale
 
 

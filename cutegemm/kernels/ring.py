@@ -1,14 +1,15 @@
 """The barriers of the ring of shared-memory stages between the producers and the consumers.
 
 Both sides count a block's steps along K from its launch, over all its tiles. That `position`
-names the stage, `position % stages`, and the lap, whose parity is the barriers' phase.
+names the stage, `position % stages`, and the lap, whose parity is the barriers' phase. So whole
+pairs of laps can be dropped from it.
 """
 
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32
+from cutlass import Int32, Int64, Uint32, Uint64
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.scheduler import Scheduler
@@ -18,6 +19,8 @@ from cutegemm.planning.spec import KernelSpec
 @dataclass(frozen=True)
 class Ring:
     spec: KernelSpec
+    stages: Uint32 | int
+    reciprocal: Uint32  # 2³² over the stages, rounded up
     blocks: Int32 | int  # that multicast to each other
     full: cute.Pointer  # a barrier a stage: its loads have landed
     empty: cute.Pointer  # a barrier a stage: every warp that reads it, in the cluster, is done
@@ -26,8 +29,10 @@ class Ring:
     def allocate(spec: KernelSpec, shared: SmemAllocator, scheduler: Scheduler) -> "Ring":
         *_, rows, columns = scheduler.cluster()
         blocks = Int32(rows * columns) if spec.config.can_multicast else 1
-        full, empty = (shared.allocate_array(Int64, spec.config.stages) for _ in range(2))
-        return Ring(spec, blocks, full, empty)
+        full, empty = (shared.allocate_array(Int64, spec.most_stages) for _ in range(2))
+        schedule = scheduler.schedule
+        stages = schedule.stages if spec.config.narrowest else spec.config.stages
+        return Ring(spec, stages, schedule.stages_reciprocal, blocks, full, empty)
 
     def initialise(self) -> None:
         """By one thread."""
@@ -36,19 +41,30 @@ class Ring:
         )  # announcements, and warps that store
         producers += 32 * self.spec.signature.block_scaled  # the lanes that copy scales
         readers = 4 * self.spec.config.team * self.blocks
-        for stage in range(self.spec.config.stages):
+        for stage in range(self.spec.most_stages):
             cute.arch.mbarrier_init(self.full + stage, producers)
             cute.arch.mbarrier_init(self.empty + stage, readers)
 
     def stage(self, position: Uint32) -> Int32:
-        return Int32(position % self.spec.config.stages)
+        return Int32(position - self._lap(position) * self.stages)
 
-    def _phase(self, position: Uint32) -> Uint32:
-        return position // self.spec.config.stages % 2
+    def after(self, position: Uint32, steps: Int32) -> Uint32:
+        """The position so many steps on, kept small."""
+        position += Uint32(steps)
+        return position - self._lap(position) // 2 * (2 * self.stages)
+
+    def _lap(self, position: Uint32) -> Uint32:
+        """The product with the reciprocal is exact for positions under 2²⁹."""
+        if isinstance(self.stages, int):
+            return position // self.stages
+        return Uint32(Uint64(position) * Uint64(self.reciprocal) >> 32)
+
+    def phase(self, position: Uint32) -> Uint32:
+        return self._lap(position) % 2
 
     def wait_empty(self, position: Uint32) -> Int32:
         """Keeps a load from overwriting what a wgmma still reads. The first lap passes at once."""
-        cute.arch.mbarrier_wait(self.empty + self.stage(position), self._phase(position) ^ 1)
+        cute.arch.mbarrier_wait(self.empty + self.stage(position), self.phase(position) ^ 1)
         return self.stage(position)
 
     def expect_loads(self, stage: Int32, tma_bytes: Int32 | int) -> cute.Pointer:
@@ -68,13 +84,19 @@ class Ring:
         cute.arch.cp_async_mbarrier_arrive_noinc(self.full + self.stage(position))
 
     def wait_full(self, position: Uint32) -> None:
+        self.wait_stage(self.stage(position), self.phase(position))
+
+    def wait_stage(self, stage: Int32, phase: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""
-        cute.arch.mbarrier_wait(self.full + self.stage(position), self._phase(position))
+        cute.arch.mbarrier_wait(self.full + stage, phase)
+
+    def release(self, position: Uint32) -> None:
+        self.release_stage(self.stage(position))
 
     @cute.jit
-    def release(self, position: Uint32) -> None:
+    def release_stage(self, stage: Int32) -> None:
         """Hand a stage back: lane r tells block r, whose multicast will write into it."""
-        barrier = self.empty + self.stage(position)
+        barrier = self.empty + stage
         lane = cute.arch.lane_idx()
         if lane < self.blocks:
             cute.arch.mbarrier_arrive(barrier, lane if self.spec.config.can_multicast else None)
@@ -83,5 +105,5 @@ class Ring:
     def drain(self, position: Uint32) -> None:
         """Keeps a block from exiting while others may still arrive on its barriers."""
         if self.blocks > 1:
-            for ahead in cutlass.range(self.spec.config.stages, unroll=1):
+            for ahead in cutlass.range(Int32(self.stages), unroll=1):
                 self.wait_empty(position + ahead)

@@ -15,6 +15,7 @@ from cutegemm.kernels.strided_epilogue import StridedEpilogue
 from cutegemm.kernels.thread_loader import ThreadLoader
 from cutegemm.kernels.tma_epilogue import TmaEpilogue
 
+MOST_LEAD = 64
 LEAD_STEPS = 3  # of a tile, by when the stores of the tile before have left their buffers
 
 
@@ -34,12 +35,12 @@ def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -
     for item in cutlass.range(Int32(scheduler.whole_count()), unroll=1):
         work = _whole(scheduler, item)
         loader.load(work, position)
-        position += work.steps
+        position = loader.ring.after(position, work.steps)
     if cutlass.const_expr(scheduler.spec.config.split == "stream"):
         for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
             work = _shared(scheduler, item)
             loader.load(work, position)
-            position += work.steps
+            position = loader.ring.after(position, work.steps)
     loader.ring.drain(position)
 
 
@@ -51,37 +52,56 @@ def consume_together(
     workspace: Int64,
     thread: Int32,
 ) -> None:
-    """Cooperative consumers: each takes its own rows of every tile."""
+    """Cooperative consumers: each takes its own rows of every tile, whole tiles first."""
+    config = scheduler.spec.config
+    streams = config.split == "stream"
     position, first_row = Uint32(0), epilogue.chunks.first_row()
     whole_tiles = Int32(scheduler.whole_count())
-    for item in cutlass.range(whole_tiles, unroll=1):
+    tiles = whole_tiles + (Int32(scheduler.shared_count()) if cutlass.const_expr(streams) else 0)
+    for item in cutlass.range(tiles, unroll=1):
         work = _whole(scheduler, item)
-        lead = cutlass.min(LEAD_STEPS, work.steps)
+        if cutlass.const_expr(streams):
+            if item >= whole_tiles:
+                work = _shared(scheduler, item - whole_tiles)
+        needed = _needed_steps(work, first_row, 1)
+        lead = _lead(scheduler, needed)
         multiplier.begin(position)
-        multiplier.proceed(position, 1, lead)
-        if item > 0:
-            epilogue.flush(_whole(scheduler, item - 1))
-        fetched = epilogue.prepare(work)
-        needed = _needed_steps(work, first_row, lead)
-        multiplier.proceed(position, lead, needed)
+        if cutlass.const_expr(config.narrowest):  # each copy of its wgmmas takes long to compile
+            for leg in cutlass.range(2, unroll=1):
+                multiplier.proceed(position, leg * lead, select(leg, needed, lead))
+                if leg == 0:
+                    _between_tiles(scheduler, epilogue, work, item, whole_tiles)
+        else:
+            multiplier.proceed(position, 0, lead)
+            _between_tiles(scheduler, epilogue, work, item, whole_tiles)
+            multiplier.proceed(position, lead, needed)
         multiplier.end(position, needed)
         multiplier.pass_by(position, needed, work.steps)
-        epilogue.finish(work, multiplier.acc, fetched, done=item)
-        position += work.steps
-    if whole_tiles > 0:
-        epilogue.flush(_whole(scheduler, whole_tiles - 1))
-
-    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
-        for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
-            work = _shared(scheduler, item)
-            needed = _needed_steps(work, first_row, 1)
-            multiplier.multiply(position, needed)
-            multiplier.pass_by(position, needed, work.steps)
+        if item < whole_tiles:
+            epilogue.finish(work, multiplier.acc, done=item)
+        elif cutlass.const_expr(streams):
             if work.top + first_row < work.bottom:
                 tile = stream_k.workspace_tile(scheduler, workspace, work.slot)
-                store_sums(multiplier.spec, multiplier.acc, tile, thread)
-            position += work.steps
+                store_sums(multiplier.spec, multiplier.acc, tile, thread, work.right - work.left)
+        position = multiplier.ring.after(position, work.steps)
+    if (whole_tiles > 0) & (tiles == whole_tiles):
+        epilogue.flush(_whole(scheduler, whole_tiles - 1))
     epilogue.drain()
+
+
+@cute.jit
+def _between_tiles(
+    scheduler: Scheduler,
+    epilogue: TmaEpilogue | StridedEpilogue,
+    work: Work,
+    item: Int32,
+    whole_tiles: Int32,
+) -> None:
+    """The end of one tile's epilogue and the start of the next one's, beside the tensor cores."""
+    if (item > 0) & (item <= whole_tiles):
+        epilogue.flush(_whole(scheduler, item - 1))
+    if item < whole_tiles:
+        epilogue.prepare(work)
 
 
 @cute.jit
@@ -92,21 +112,33 @@ def consume_in_turns(
     consumer: Int32,
 ) -> None:
     """Ping-pong consumers: one has the tensor cores while the other is in its epilogue."""
-    count = Int32(scheduler.whole_count())
+    count, steps = Int32(scheduler.whole_count()), Int32(scheduler.schedule.steps.value)
+    position, loads_c = (
+        Uint32(consumer * steps),
+        scheduler.spec.signature.c_dtype is not None and not scheduler.spec.config.tweak & 2,
+    )
     for item in cutlass.range(consumer, count, 2, unroll=1):
         work = _whole(scheduler, item)
-        position = Uint32(item) * work.steps
-        fetched = epilogue.prepare(work)
+        if cutlass.const_expr(not loads_c):
+            epilogue.prepare(work)
         if item > 0:
             # A phase tells only odd laps from even: a consumer that ran two laps ahead of the
             # other would take the other's stages for its own.
             await_turn(consumer)
         multiplier.begin(position)
-        multiplier.proceed(position, 1, work.steps)
+        if cutlass.const_expr(loads_c):
+            lead = _lead(scheduler, steps)
+            for leg in cutlass.range(2, unroll=1):
+                multiplier.proceed(position, leg * lead, select(leg, steps, lead))
+                if leg == 0:
+                    epilogue.prepare(work)
+        else:
+            multiplier.proceed(position, 0, steps)
         if item + 1 < count:
             pass_turn(consumer)
         multiplier.end(position, work.steps)
-        epilogue.finish(work, multiplier.acc, fetched, done=item // 2)
+        epilogue.finish(work, multiplier.acc, done=item // 2)
+        position = multiplier.ring.after(position, 2 * steps)
     epilogue.drain()
 
 
@@ -125,6 +157,18 @@ def _whole(scheduler: Scheduler, item: Int32 | int) -> Work:
 
 def _shared(scheduler: Scheduler, item: Int32 | int) -> Work:
     return signed(scheduler.shared(Uint32(item)))
+
+
+def _lead(scheduler: Scheduler, steps: Int32) -> Int32:
+    """The steps of a tile that come before its loads of c, and before the last one's late stores.
+
+    Each worker has its own number. If all asked at once, the operands would queue behind them.
+    """
+    span = cutlass.max(cutlass.min(steps - 2 * LEAD_STEPS, MOST_LEAD), 0)
+    if scheduler.spec.config.tweak & 2:
+        span = 0
+    later = scheduler.schedule.workers.divmod(scheduler.worker * Uint32(span))[0]
+    return cutlass.min(LEAD_STEPS + Int32(later), steps)
 
 
 def _needed_steps(work: Work, first_row: Int32, least: Int32 | int) -> Int32:

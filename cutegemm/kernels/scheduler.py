@@ -21,6 +21,7 @@ class Work(NamedTuple):
     top: Int  # the tile's first row and column in the output
     left: Int
     bottom: Int  # the rows from here on are beyond the matrix, or beyond the tile's group
+    right: Int  # the columns from here on are beyond the matrix, or another tile's
     batch: tuple[Int, Int]
     first_step: Int
     steps: Int
@@ -92,9 +93,13 @@ class Scheduler:
 
     spec: KernelSpec
     schedule: Schedule
-    rows: Int  # of the output
+    extent: tuple[Int, Int]  # the output's rows and columns
     worker: Int
     rank: Int
+
+    @property
+    def width(self) -> Int:
+        return self.schedule.width if self.spec.config.narrowest else self.spec.columns
 
     def whole_count(self) -> Int:
         return self._own(self.schedule.whole_tiles)
@@ -161,5 +166,6 @@ class Scheduler:
     def _work(self, tile: tuple, first: Int, end: Int, rotation: Int, slot: Int) -> Work:
         (m, n, batch), (row, column, rows, columns) = tile, self.cluster()
         top = (m * rows + row) * self.spec.config.tile_m
-        left = (n * columns + column) * self.spec.columns
-        return Work(top, left, self.rows, batch, first, end - first, rotation, slot)
+        left = (n * columns + column) * self.width
+        right = least(left + self.width, self.extent[1])
+        return Work(top, left, self.extent[0], right, batch, first, end - first, rotation, slot)

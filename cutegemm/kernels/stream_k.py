@@ -22,13 +22,19 @@ SLOTS_IN_FLIGHT = 16
 
 
 def workspace_tile(scheduler: Scheduler, workspace: Int64, slot: Int32) -> cute.Tensor:
-    """A block's tile of sums, row-major. The workspace is (TILE, SLOT, RANK)."""
+    """A block's tile of sums, with the output's major mode. The workspace is (TILE, SLOT, RANK)."""
     spec, schedule = scheduler.spec, scheduler.schedule
-    rows, columns = spec.config.tile_m, spec.config.tile_n
+    rows, width = spec.config.tile_m, _width(scheduler)
     index = Int32(scheduler.rank * (schedule.sharers.value + schedule.shared_tiles - 1)) + slot
-    address = workspace + Int64(index) * (4 * rows * columns)
+    address = workspace + Int64(index) * (4 * rows * width)
     pointer = cute.make_ptr(sum_type(spec), address, cute.AddressSpace.gmem, assumed_align=16)
-    return cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(columns, 1)))
+    stride = (width, 1) if spec.signature.out_major == "n" else (1, rows)
+    return cute.make_tensor(pointer, cute.make_layout((rows, spec.config.tile_n), stride=stride))
+
+
+def _width(scheduler: Scheduler) -> Int32 | int:
+    width = scheduler.width
+    return width if isinstance(width, int) else cute.assume(Int32(width), divby=8)
 
 
 @cute.jit
@@ -40,7 +46,7 @@ def launch_reduction(
     workspace: Int64,
     stream: cuda.CUstream,
 ) -> None:
-    blocks = spec.config.tile_m * spec.config.tile_n // (RUN * THREADS)
+    blocks = spec.config.tile_m * Int32(schedule.width) // (RUN * THREADS)
     shared_tiles = Int32(schedule.shared_tiles)
     if shared_tiles > 0:
         reduce_partials(spec, activation, terms, schedule, workspace).launch(
@@ -63,17 +69,20 @@ def reduce_partials(
 ) -> None:
     """A thread finishes one run of outputs."""
     fusion = Fusion(spec.signature, activation, terms)
-    rows, columns = spec.config.tile_m, spec.config.tile_n
     block, shared_tile, rank = cute.arch.block_idx()
     element = (block * THREADS + cute.arch.thread_idx()[0]) * RUN
-    scheduler = Scheduler(spec, schedule, terms.outs[0].shape[0], Uint32(0), Uint32(rank))
+    scheduler = Scheduler(spec, schedule, terms.outs[0].shape[:2], Uint32(0), Uint32(rank))
+    rows, columns = spec.config.tile_m, _width(scheduler)
     work = signed(scheduler.tile(schedule.whole_tiles + Uint32(shared_tile)))
-    m, n = work.top + element // columns, work.left + element % columns
+    if cutlass.const_expr(spec.signature.out_major == "n"):
+        m, n = work.top + element // columns, work.left + element % columns
+    else:
+        m, n = work.top + element % rows, work.left + element // rows
     first, end = slots_of(schedule, Uint32(shared_tile))
 
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()  # no sum is read before the main kernel has written them all
-    if m < work.bottom and n < terms.outs[0].shape[1]:
+    if m < work.bottom and n < work.right:
         run = fusion.run(m, n)
         addends = fusion.gather(run, work.batch)
         sums = cute.make_rmem_tensor(RUN, sum_type(spec))

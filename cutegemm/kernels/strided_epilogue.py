@@ -38,17 +38,19 @@ class StridedEpilogue:
         layout = cute.make_layout((*chunks.shape, parts), stride=(size // WARP_ROWS, 1, size))
         return StridedEpilogue(spec, fusion, chunks, cute.make_tensor(memory, layout))
 
-    def prepare(self, work: Work) -> list:
-        return []
+    def prepare(self, work: Work) -> None:
+        pass
 
     @cute.jit
-    def finish(self, work: Work, acc: cute.Tensor, fetched: list, done: Int32) -> None:
+    def finish(self, work: Work, acc: cute.Tensor, done: Int32) -> None:
         # A real loop, to keep the code small. Only the choice of registers has to be unrolled.
         for chunk in cutlass.range(self.spec.chunks, unroll=1):
-            for candidate in cutlass.range_constexpr(self.spec.chunks):
-                if chunk == candidate:
-                    self._stage(self.chunks.sums(acc, candidate))
-            self._finish_chunk(work, *self.chunks.origin(work, chunk)[:2])
+            top, left, *_ = self.chunks.origin(work, chunk)
+            if left < work.right:
+                for candidate in cutlass.range_constexpr(self.spec.chunks):
+                    if chunk == candidate:
+                        self._stage(self.chunks.sums(acc, candidate))
+                self._finish_chunk(work, top, left)
 
     def flush(self, work: Work) -> None:
         pass

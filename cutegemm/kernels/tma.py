@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int8, Int16, Int32, Int64, Numeric
+from cutlass import Boolean, Int8, Int16, Int32, Int64, Numeric
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental import cuda, primitives
 
@@ -24,12 +25,12 @@ class Panels(NamedTuple):
     """The form of a set of buffers."""
 
     dtype: type[Numeric]
-    shape: tuple[int, int, int]  # (ROWS, COLUMNS, BUFFER)
+    shape: tuple[Any, int, int]  # (ROWS, COLUMNS, BUFFER)
     major: int  # the contiguous mode, in the buffers as in global memory
     width: int
 
     @property
-    def lines(self) -> int:
+    def lines(self) -> Int32 | int:
         return self.shape[1 - self.major]
 
     @property
@@ -40,6 +41,10 @@ class Panels(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def buffer_size(self) -> Int32 | int:
+        return self.shape[0] * self.shape[1]
 
     def at(self, pointer: cute.Pointer) -> cute.Tensor:
         order = (0, 1, 2) if self.major else (1, 0, 2)
@@ -68,9 +73,16 @@ class TensorMap:
 
     @staticmethod
     def of(
-        tensor: cute.Tensor, panels: Panels, lines: Int32 | int, windowed: bool = False
+        tensor: cute.Tensor,
+        panels: Panels,
+        lines: Int32 | int,
+        windowed: bool = False,
+        length: Int32 | None = None,
     ) -> "TensorMap":
-        """`tensor` is (ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH), and a box has `lines` lines."""
+        """`tensor` is (ROWS, COLUMNS, INNER_BATCH, OUTER_BATCH), and a box has `lines` lines.
+
+        With a `length` it takes only the start of each. They still lie a swizzle's width apart.
+        """
         modes, item_bytes = (panels.major, 1 - panels.major, 2, 3), panels.dtype.width // 8
         extents = [tensor.shape[mode] for mode in modes]
         strides = [Int64(tensor.stride[mode]) * item_bytes for mode in modes[1:]]
@@ -83,7 +95,7 @@ class TensorMap:
             panels.dtype,
             [Int64(extent) for extent in extents],
             [stride // TMA_ALIGNMENT for stride in strides],
-            [panels.width, lines, 1, 1],
+            [panels.width if length is None else length, lines, 1, 1],
             swizzle=cuda.TensorMapSwizzle[swizzle],
             l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
         )
@@ -160,8 +172,15 @@ class Boxes:
             descriptor, coordinates, [], l2_cache_hint=Int64(EVICT_NORMAL)
         )
 
-    def store(self, slot: Slot, origin: Origin) -> None:
+    def store(
+        self, slot: Slot, origin: Origin, unless: tuple[Boolean, TensorMap] | None = None
+    ) -> None:
+        """`unless` names another map to go by, and when."""
         descriptor, coordinates = self.tensor_map.handle.get_ptr(), self._coordinates(origin)
+        if unless is not None:
+            descriptor = llvm.select(
+                unless[0].ir_value(), unless[1].handle.get_ptr().ir_value(), descriptor.ir_value()
+            )
         primitives.cp_async_bulk_tensor_global_shared_cta(
             descriptor,
             self._address(slot, cute.AddressSpace.smem),
@@ -172,7 +191,7 @@ class Boxes:
     def _address(self, slot: Slot, space: cute.AddressSpace) -> Any:
         """A block's own shared memory has the same addresses in its cluster's."""
         panels = self.panels
-        start = slot.buffer * (panels.size // panels.shape[2])
+        start = slot.buffer * panels.buffer_size
         pointer = self.memory + start + (slot.panel * panels.lines + slot.line) * panels.width
         return cute.make_ptr(Int8, pointer.toint(), space).to_llvm_ptr()
 

@@ -21,6 +21,7 @@ class TileVector:
     mVector: cute.Tensor  # (M, N, INNER_BATCH, OUTER_BATCH), constant along one of the first two
     mode: int  # along which it varies
     sVector: cute.Tensor
+    fetched: cute.Tensor  # this thread's part, in registers
 
     @staticmethod
     def create(
@@ -29,16 +30,17 @@ class TileVector:
         config = chunks.spec.config
         size = (config.consumer_rows, config.tile_n)[mode]
         memory = allocate_own(shared, Float32, size, chunks.warp_index // 4, config.consumers, 8)
-        return TileVector(chunks, mVector, mode, cute.make_tensor(memory, size))
+        fetched = cute.make_rmem_tensor(-(-size // WARPGROUP), mVector.element_type)
+        return TileVector(chunks, mVector, mode, cute.make_tensor(memory, size), fetched)
 
-    def fetch(self, work: Work) -> cute.Tensor:
+    def fetch(self, work: Work) -> None:
         top = work.top + self.chunks.first_row()
         places = [(0, work.left + i) if self.mode else (top + i, 0) for i in self._mine()]
-        return gather(self.mVector, places, work.batch)
+        self.fetched.store(gather(self.mVector, places, work.batch).load())
 
-    def share(self, fetched: cute.Tensor) -> None:
+    def share(self) -> None:
         for index, i in enumerate(self._mine()):
-            self.sVector[i] = Float32(fetched[index])
+            self.sVector[i] = Float32(self.fetched[index])
 
     def read(self, chunk: int) -> cute.Tensor:
         """This lane's fragment of a chunk."""

@@ -1,9 +1,8 @@
 """The bounded set of kernels that serves every shape.
 
-NARROW and WIDE were each chosen as a set, as DietCode does (Zheng et al., MLSys 2022): a greedy
-search among thirty tiles raced on 400 shapes, then a swap or two to serve common models' layers.
-A kernel pads only at the edge of its last tiles, and runs in any shape of cluster. A stream-K
-kernel also runs with no split.
+Each list was chosen as a set, as DietCode does (Zheng et al., MLSys 2022): many kernels were raced
+on hundreds of shapes, and those that were missed least were dropped. A kernel pads only at the edge
+of its last tiles, and runs in any shape of cluster. A stream-K kernel also runs with no split.
 """
 
 from dataclasses import replace
@@ -12,37 +11,40 @@ from functools import partial
 from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
 
-WIDE_FROM = 2048  # columns
-
 _solo = partial(KernelConfig, consumers=1, tile_k=128)
-_few_rows = partial(_solo, split="cluster", blocks_per_sm=2)  # runs with its operands swapped
+_few_rows = partial(_solo, split="cluster", blocks_per_sm=2)
 
-_EITHER = (
+# A tile of many widths makes two kernels, since the width can lie along N or along M.
+PLAIN = (
     _few_rows(64, 16, stages=5),
     _solo(64, 32, stages=8),
-    _solo(64, 64, stages=6, split="stream"),
-    KernelConfig(128, 128, stages=6, split="stream"),
-    KernelConfig(128, 192, stages=5, pingpong=True),
-    KernelConfig(192, 192, stages=4, consumers=3),
-    KernelConfig(256, 128, stages=4, split="stream"),
+    _solo(64, 128, stages=4, split="stream", narrowest=8),
+    KernelConfig(128, 128, stages=6, split="stream", narrowest=32),
+    KernelConfig(128, 192, stages=5, pingpong=True, narrowest=96),
+    KernelConfig(128, 256, stages=4, split="stream", narrowest=136),
+    KernelConfig(192, 192, stages=4, consumers=3, narrowest=88),
 )
 
-NARROW = (
-    *_EITHER,
-    _solo(64, 96, stages=5),
+# Only the tuner tries these.
+FURTHER = (
+    KernelConfig(128, 192, stages=4, split="stream", narrowest=72),
+    KernelConfig(192, 128, stages=5, consumers=3, split="stream", narrowest=32),
+    KernelConfig(256, 128, stages=4, split="stream", narrowest=64),
+)
+
+PROMOTED = (
+    _few_rows(64, 16, stages=5),
+    _solo(64, 32, stages=8),
+    _solo(64, 48, stages=7),
+    _solo(64, 64, stages=6, split="stream"),
     _solo(64, 128, stages=4),
+    KernelConfig(128, 64, stages=8, split="stream"),
     KernelConfig(128, 96, stages=7),
+    KernelConfig(128, 128, stages=6, split="stream"),
     KernelConfig(128, 160, stages=5),
     KernelConfig(128, 192, stages=4),
-)
-
-WIDE = (
-    *_EITHER,
-    _solo(64, 48, stages=7),
-    KernelConfig(128, 64, stages=8, split="stream"),
-    KernelConfig(128, 112, stages=7),
-    KernelConfig(128, 144, stages=6),
     KernelConfig(192, 128, stages=5, consumers=3, split="stream"),
+    KernelConfig(256, 128, stages=4, split="stream"),
 )
 
 # Half of a gated tile's width is the output's, which leaves fastest in rows of 128 bytes.
@@ -53,13 +55,13 @@ GATED = (
     KernelConfig(128, 64, stages=8),
     KernelConfig(128, 128, stages=6),
     KernelConfig(128, 256, stages=4),
+    KernelConfig(128, 192, stages=5, pingpong=True),
     KernelConfig(192, 128, stages=5, pingpong=True),
 )
 
 GROUPED = (
     *GATED,
     KernelConfig(128, 192, stages=5),
-    KernelConfig(128, 192, stages=5, pingpong=True),
     KernelConfig(256, 128, stages=4),
 )
 
@@ -69,9 +71,9 @@ BY_THREADS = (
 )
 
 LISTS = {
-    "narrow": (*NARROW, *BY_THREADS),
-    "wide": (*WIDE, *BY_THREADS),
-    "either": tuple(dict.fromkeys((*NARROW, *WIDE, *BY_THREADS))),
+    "plain": (*PLAIN, *BY_THREADS),
+    "tuned": (*PLAIN, *FURTHER, *BY_THREADS),
+    "promoted": PROMOTED,
     "gated": GATED,
     "grouped": GROUPED,
 }
@@ -80,7 +82,12 @@ LISTS = {
 def list_for(problem: Problem, every_kernel: bool = False) -> str:
     if problem.gated or problem.groups:
         return "gated" if problem.gated else "grouped"
-    return "either" if every_kernel else "wide" if problem.n >= WIDE_FROM else "narrow"
+    return "promoted" if problem.promotes else "tuned" if every_kernel else "plain"
+
+
+def orientations(config: KernelConfig) -> tuple[bool, ...]:
+    """Whether it runs with its operands swapped. With few rows the weight should fill wgmma's 64."""
+    return (True,) if config.split == "cluster" else (False, True) if config.narrowest else (False,)
 
 
 def adapted(config: KernelConfig, signature: Signature) -> KernelConfig:

@@ -27,6 +27,9 @@ class KernelConfig:
     that shape is given at launch, so configurations that differ only in it share one kernel.
     `split` says where the blocks that share one tile's K add up their sums: in their cluster's
     shared memory, or (stream-K) in a workspace in global memory.
+
+    With a `narrowest`, the tile's width is given at launch too. `tile_n` is then the widest, and
+    `stages` the fewest: a narrower tile leaves room for more.
     """
 
     tile_m: int
@@ -40,6 +43,8 @@ class KernelConfig:
     split: Literal["none", "cluster", "stream"] = "none"
     blocks_per_sm: int = 1
     thread_loads: bool = False
+    narrowest: int = 0
+    tweak: int = 0
 
     def __post_init__(self) -> None:
         rules = {
@@ -63,6 +68,11 @@ class KernelConfig:
             or self.consumers == self.multicast == 1,
             "a cluster either splits K or multicasts": self.split != "cluster"
             or self.multicast == 1,
+            "narrowest is a multiple of 8, under tile_n": self.narrowest
+            in range(0, self.tile_n, 8),
+            "a tile of many widths is at most 64, 128, 192 or 256 wide, and can be multicast": (
+                not self.narrowest or (self.tile_n % 64 == 0 and self.can_multicast)
+            ),
         }
         if all(rules.values()):
             rules = {
@@ -76,11 +86,15 @@ class KernelConfig:
                 raise ValueError(f"{self!r} breaks the rule that {rule}")
 
     def __str__(self) -> str:
-        words = [f"{self.tile_m}×{self.tile_n}×{self.tile_k}"]
+        widths = f"({self.narrowest} to {self.tile_n})" if self.narrowest else self.tile_n
+        return self.describe(widths, self.stages)
+
+    def describe(self, width: int | str, stages: int) -> str:
+        words = [f"{self.tile_m}×{width}×{self.tile_k}"]
         words.append(
             "ping-pong" if self.pingpong else "cooperative" if self.team > 1 else "one consumer"
         )
-        words.append(f"{self.stages} stages")
+        words.append(f"{stages} stages")
         if self.multicast > 1:
             words.append(f"cluster {self.cluster_m}×{self.cluster_n}")
         if self.blocks_per_sm > 1:
@@ -96,10 +110,6 @@ class KernelConfig:
     @property
     def can_multicast(self) -> bool:
         return self.split != "cluster" and not self.thread_loads
-
-    @property
-    def cluster_tile(self) -> tuple[int, int]:
-        return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
 
     @property
     def team(self) -> int:

@@ -22,12 +22,14 @@ class Choice(NamedTuple):
     """What the planner or the tuner decides. All else in a plan follows from it.
 
     A tile's K is cut into up to `splits` parts. With stream-K that goes for the tiles of the last
-    wave only, and 0 deals their steps evenly to all the workers instead.
+    wave only, and 0 deals their steps evenly to all the workers instead. `width` is one of the
+    kernel's widths, or 0 for the widest.
     """
 
     config: KernelConfig
     swapped: bool = False
     splits: int = 1
+    width: int = 0
 
 
 class Plan(NamedTuple):
@@ -40,10 +42,13 @@ class Plan(NamedTuple):
     def workspace_bytes(self) -> int:
         if self.spec.signature.groups:
             return 4 * LIST_FIELDS * (1 + self.schedule.whole_tiles)
-        return 4 * math.prod(self.spec.config.cluster_tile) * self.schedule.workspace_slots
+        config, schedule = self.spec.config, self.schedule
+        return 4 * config.tile_m * schedule.width * config.multicast * schedule.workspace_slots
 
     def __str__(self) -> str:
-        words, schedule = [str(self.spec.config)], self.schedule
+        schedule = self.schedule
+        width = schedule.width * self.spec.signature.parts
+        words = [self.spec.config.describe(width, schedule.stages)]
         if self.swapped:
             words.append("operands swapped")
         if schedule.splits.value > 1:
@@ -67,7 +72,11 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         problem = problem.swapped()
     m, n, k = problem.m, problem.n, problem.k
     spec, batch = KernelSpec(problem.signature(), config), problem.batch
-    rows, columns = config.tile_m * config.cluster_m, spec.columns * config.cluster_n
+    width = choice.width or config.tile_n
+    if width not in spec.widths:
+        raise ValueError(f"{config} cannot be {width} wide: choose from {list(spec.widths)}")
+    own_columns = width // spec.signature.parts
+    rows, columns = config.tile_m * config.cluster_m, own_columns * config.cluster_n
     tiles, steps = (-(-m // rows), -(-n // columns)), -(-k // config.tile_k)
     if problem.groups == "m":  # the most that any offsets can make
         tiles, batch = (min(m // rows + batch[0], m), tiles[1]), (1, 1)
@@ -100,6 +109,9 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         steps,
         workers,
         1 if n <= BAND_ROWS < m else BAND_ROWS // rows,  # a narrow matrix goes row by row
+        width=own_columns,
+        variant=spec.widths.index(width),
+        stages=spec.stages(width),
         cluster=(config.cluster_m, config.cluster_n),
         splits=splits,
         shared_tiles=shared_tiles,

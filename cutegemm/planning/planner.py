@@ -9,12 +9,14 @@ import numpy as np
 
 from cutegemm.planning import candidates
 from cutegemm.planning.config import KernelConfig
-from cutegemm.planning.cost import BOUNDS, Model, Shape, Straddling, Traits
+from cutegemm.planning.cost import BOUNDS, Model
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelSpec, Signature
 from cutegemm.planning.table import table_in_use
+from cutegemm.planning.traits import Shape, Straddling, Traits
+from cutegemm.planning.widths import Widths
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
@@ -32,6 +34,7 @@ class Estimate(NamedTuple):
 class Options(NamedTuple):
     choices: list[Choice]
     streams: np.ndarray  # 1 for each that needs a workspace
+    widths: Widths
     model: Model
 
 
@@ -62,35 +65,54 @@ def _estimates(problem: Problem, device: Device, every_kernel: bool) -> Iterator
         problem = problem.swapped()
         signature = problem.signature()
     kernels = candidates.list_for(problem, every_kernel)
-    choices, streams, model = _options(signature, Straddling.of(problem), kernels, device)
-    cycles, times = model.cycles(Shape.of(problem))
+    choices, streams, widths, model = _options(signature, Straddling.of(problem), kernels, device)
+    shape = Shape.of(problem)
+    narrowed = widths.choose(shape)
+    cycles, times = model.cycles(shape, narrowed)
     scores = cycles + (cycles * WORKSPACE_MARGIN[0] + WORKSPACE_MARGIN[1]) * streams
     for _ in choices:
         best = scores.argmin()
-        config, swapped, splits = choices[best]
-        choice = Choice(config, swapped != transposed, splits)
+        config, swapped, splits, _ = choices[best]
+        choice = Choice(
+            config,
+            swapped != transposed,
+            splits,
+            widths.width.item(narrowed[best]) if config.narrowest else 0,
+        )
         yield Estimate(choice, cycles.item(best) / device.clock_hz, BOUNDS[times[:, best].argmax()])
         scores[best] = np.inf
 
 
 @functools.cache
 def _options(signature: Signature, rows: Straddling, kernels: str, device: Device) -> Options:
-    choices, traits = _plans(signature, kernels, device)
-    return Options(choices, 1.0 * (traits.stream_splits > 1), Model(traits, rows, device))
+    choices, streams, widths = _plans(signature, kernels, device)
+    return Options(choices, streams, widths, Model(widths.traits, rows, device))
 
 
 @functools.cache
-def _plans(signature: Signature, kernels: str, device: Device) -> tuple[list[Choice], Traits]:
-    plans: dict[tuple[KernelSpec, Choice], None] = {}
+def _plans(
+    signature: Signature, kernels: str, device: Device
+) -> tuple[list[Choice], np.ndarray, Widths]:
+    plans = [
+        (spec, Choice(launch, swapped, splits))
+        for spec, swapped in _kernels(signature, kernels)
+        for launch, splits in _launches(spec, device)
+    ]
+    traits = Traits.of(plans, device)
+    widths = Widths(traits, [spec.widths for spec, _ in plans])
+    return [choice for _, choice in plans], 1.0 * (traits.stream_splits > 1), widths
+
+
+def _kernels(signature: Signature, kernels: str) -> list[tuple[KernelSpec, bool]]:
+    """Those of a list that serve the signature, and whether each swaps the operands."""
+    found = []
     for config in candidates.LISTS[kernels]:
-        # With few rows it is b, the weight, that should fill wgmma's 64.
-        swapped = config.split == "cluster"
-        own = signature.swapped() if swapped else signature
-        spec = KernelSpec(own, candidates.adapted(config, own))
-        if spec.misfit is None:
-            for launch, splits in _launches(spec, device):
-                plans[KernelSpec(own, launch), Choice(launch, swapped, splits)] = None
-    return [choice for _, choice in plans], Traits.of(list(plans), device)
+        for swapped in candidates.orientations(config):
+            own = signature.swapped() if swapped else signature
+            spec = KernelSpec(own, candidates.adapted(config, own))
+            if spec.misfit is None and not (swapped and spec.epilogue == "strided"):
+                found.append((spec, swapped))
+    return list(dict.fromkeys(found))
 
 
 def _launches(spec: KernelSpec, device: Device) -> list[tuple[KernelConfig, int]]:

@@ -123,4 +123,5 @@ class Problem(NamedTuple):
             b_scaling=self.scales[1].scaling if self.scales else None,
             promotes=self.promotes,
             groups=self.groups,
+            bias_along_m=bias is not None and bias.strides[1] == 0 != bias.strides[0],
         )

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cutegemm.planning.signature import SCALE_BLOCK
+
 RECIPES = ("tensor", "row", "1x128", "128x128")
 LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}  # the largest values
 SMALLEST_SCALE = 2.0**-126  # the least normal float32, whose reciprocal is still finite
 
-BLOCK = 128  # elements along K that share a scale in the last two recipes
 CHUNK = 8  # elements that a thread moves at once: 16 bytes in, 8 out
 WARP = 32
 THREADS = 256
@@ -24,7 +25,7 @@ class QuantizeSpec:
 
     @property
     def blocked(self) -> bool:
-        """Whether a tile is BLOCK wide. A thread's chunks then lie below each other."""
+        """Whether a tile is SCALE_BLOCK wide. A thread's chunks then lie below each other."""
         return self.recipe in ("1x128", "128x128")
 
     @property
@@ -53,13 +54,15 @@ class Tiling(NamedTuple):
         batch, rows, k = sizes
         held = CHUNK * spec.chunks
         if spec.blocked:
-            lanes = BLOCK // CHUNK
+            lanes = SCALE_BLOCK // CHUNK
         elif spec.recipe == "row":
             lanes = min(WARP * _ceil_div(k, WARP * held), MAX_THREADS)
         else:
             lanes = WARP if rows >= THREADS // WARP else THREADS
         levels = max(THREADS // lanes, 1)
-        height, width = (levels * spec.chunks, BLOCK) if spec.blocked else (levels, lanes * held)
+        height, width = (
+            (levels * spec.chunks, SCALE_BLOCK) if spec.blocked else (levels, lanes * held)
+        )
         down, columns = _ceil_div(rows, height), _ceil_div(k, width)
         across, parts = (1, columns) if spec.recipe == "row" else (columns, 1)
         return Tiling(lanes, levels, across, down, batch * down * across, parts)

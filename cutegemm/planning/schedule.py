@@ -38,6 +38,10 @@ class Schedule(NamedTuple):
     shared, tiles are laid end to end and dealt evenly to the first `sharers` workers (stream-K).
     """
 
+    width: int  # of a block's tile in the output
+    variant: int  # that width's place among the kernel's
+    stages: int
+    stages_reciprocal: int  # 2³² over them, rounded up
     cluster_m: Divisor
     cluster_n: int
     tiles_n: int
@@ -64,6 +68,9 @@ class Schedule(NamedTuple):
         workers: int,
         band: int,
         *,
+        width: int,
+        variant: int,
+        stages: int,
         cluster: tuple[int, int] = (1, 1),
         splits: int = 1,
         shared_tiles: int = 0,
@@ -74,6 +81,10 @@ class Schedule(NamedTuple):
         band = min(band, tiles_m)
         last_band_index = (tiles_m - 1) // band
         return Schedule(
+            width=width,
+            variant=variant,
+            stages=stages,
+            stages_reciprocal=-(-(2**32) // stages),
             cluster_m=Divisor.of(cluster[0]),
             cluster_n=cluster[1],
             tiles_n=tiles_n,

@@ -44,9 +44,10 @@ class Signature(NamedTuple):
     b_scaling: Scaling | None = None
     promotes: bool = False  # the tensor cores' sums are added up in float32 every SCALE_BLOCK
     groups: Groups | None = None
+    bias_along_m: bool = False  # the same for every column, but not for every row
 
     def swapped(self) -> "Signature":
-        """Of the transposed product, taking the bias to vary along one mode only."""
+        """Of the transposed product."""
         return self._replace(
             dtype=self.b_dtype or self.dtype,
             b_dtype=self.b_dtype and self.dtype,
@@ -57,7 +58,8 @@ class Signature(NamedTuple):
             a_scaling=self.b_scaling,
             b_scaling=self.a_scaling,
             out_major="m" if self.out_major == "n" else "n",
-            bias_along_n=self.bias_dtype is not None and not self.bias_along_n,
+            bias_along_n=self.bias_along_m,
+            bias_along_m=self.bias_along_n,
             groups=swapped_groups(self.groups),
         )
 
@@ -94,10 +96,15 @@ class Signature(NamedTuple):
         """Whether the outputs and c can pass through the same buffers, by TMA."""
         return (
             self.out_aligned
-            and self.out_major == "n"
+            and (self.out_major == "n" or self._turns_round)
             and (self.c_dtype is None or (self.c_like_out and not self.keeps))
-            and (self.bias_dtype is None or self.bias_along_n)
+            and (self.bias_dtype is None or self.bias_along_n or self.bias_along_m)
         )
+
+    @property
+    def _turns_round(self) -> bool:
+        """Whether stmatrix can transpose the results on their way to those buffers."""
+        return ITEM_BYTES[self.out_dtype] == 2 and not self.gated and not self.groups
 
 
 def swapped_groups(groups: Groups | None) -> Groups | None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from cutegemm.planning.config import WARP_ROWS, WARPGROUP, WGMMA_ROWS, Budget, KernelConfig
 from cutegemm.planning.signature import ITEM_BYTES, SCALE_BLOCK, DType, Signature
@@ -14,6 +14,7 @@ SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # what CUDA keeps of it for each block
 BARRIER_BYTES = 8
 SWIZZLE_BYTES = 128  # the widest
+MAX_STAGES = 8  # of a tile that is narrowed
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class KernelSpec:
             return "gated and grouped products are not split along K"
         if (signature.gated or signature.groups or signature.a_scaling) and config.thread_loads:
             return "threads load only for plain products"
+        if (signature.gated or signature.groups or signature.promotes) and config.narrowest:
+            return "gated, grouped and promoted products have tiles of one width"
         if signature.groups == "n":
             return "groups along N are computed as their transpose"
         if (signature.groups == "k" or signature.promotes) and config.pingpong:
@@ -65,7 +68,42 @@ class KernelSpec:
     def epilogue(self) -> Literal["tma", "strided", "cluster"]:
         if self.config.split == "cluster":
             return "cluster"
-        return "tma" if self.signature.suits_tma else "strided"
+        whole_chunks = self.signature.out_major == "n" or self.columns % WGMMA_ROWS == 0
+        return "tma" if self.signature.suits_tma and whole_chunks else "strided"
+
+    @cached_property
+    def widths(self) -> range:
+        """That a launch may choose from. wgmma's go in eights, or for int8 in sixteens."""
+        config, signature = self.config, self.signature
+        coarse = signature.b_major != "k" or self.epilogue == "strided"
+        step = 32 if coarse else 16 if signature.dtype == "int8" else 8
+        first = config.narrowest + -config.narrowest % step if config.narrowest else config.tile_n
+        return range(first, config.tile_n + 1, step)
+
+    def stage_rows(self, width: Any) -> Any:
+        """Of b in a stage. Unless K is its major mode, it comes in whole panels."""
+        panel = self.piece_rows[1]
+        return width if self.signature.b_major == "k" else (width + panel - 1) // panel * panel
+
+    def stages(self, width: int) -> int:
+        config = self.config
+        if not config.narrowest:
+            return config.stages
+        rows = config.tile_m + self.stage_rows(width)
+        return min(
+            self.ring_bytes // (rows * config.tile_k * self.signature.item_bytes), MAX_STAGES
+        )
+
+    @property
+    def most_stages(self) -> int:
+        return MAX_STAGES if self.config.narrowest else self.config.stages
+
+    @cached_property
+    def ring_bytes(self) -> int:
+        """With many widths the ring takes all that is left, in whole patterns of the swizzle."""
+        needed = self.config.stages * self.stage_bytes
+        left = self._shared_limit - self._fixed_bytes - self.chunk_buffers * self._staging_bytes
+        return needed + (max(left, 0) // 1024 * 1024 if self.config.narrowest else 0)
 
     @cached_property
     def budget(self) -> Budget:
@@ -90,7 +128,7 @@ class KernelSpec:
         config = self.config
         return (config.tile_m + config.tile_n) * config.tile_k * self.signature.item_bytes
 
-    @property
+    @cached_property
     def piece_rows(self) -> tuple[int, int]:
         """An edge tile of a, and of b, is loaded in pieces of this many rows."""
         signature = self.signature
@@ -166,7 +204,8 @@ class KernelSpec:
 
     @property
     def shared_bytes(self) -> int:
-        return self._fixed_bytes + self.chunk_buffers * self._staging_bytes
+        more = self.ring_bytes - self.config.stages * self.stage_bytes
+        return self._fixed_bytes + more + self.chunk_buffers * self._staging_bytes
 
     @property
     def fits_shared_memory(self) -> bool:
@@ -181,7 +220,8 @@ class KernelSpec:
         config, signature = self.config, self.signature
         floats = 0
         if self.epilogue == "tma":  # each consumer's bias and row scales
-            floats += config.tile_n * (signature.bias_dtype is not None)
+            length = config.tile_n if signature.bias_along_n else config.consumer_rows
+            floats += length * (signature.bias_dtype is not None)
             floats += (config.tile_n + config.consumer_rows) * signature.row_scaled
             floats *= config.consumers
         if signature.block_scaled:  # each operand's are rounded up to whole pairs
@@ -189,7 +229,7 @@ class KernelSpec:
             counts = (rows // each for rows, each in zip(tile, self.scale_rows, strict=True))
             blocks = config.stages * config.tile_k // SCALE_BLOCK
             floats += blocks * sum(count + count % 2 for count in counts)
-        return config.stages * (self.stage_bytes + 2 * BARRIER_BYTES) + 4 * floats
+        return config.stages * self.stage_bytes + 2 * BARRIER_BYTES * self.most_stages + 4 * floats
 
     @property
     def _staging_bytes(self) -> int:

@@ -22,7 +22,7 @@ from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
 
 FORMAT = "cutegemm-tuning"
-VERSION = 2  # version 1 lacks the later fields of a signature, which all have defaults
+VERSION = 3  # earlier ones lack the later fields of a signature and a choice, which have defaults
 
 
 class TableError(ValueError):
@@ -137,13 +137,17 @@ def _parse(document: dict[str, Any], device: Device) -> Table:
     table = Table(device)
     for entry in document["entries"]:
         family = Family(Signature(**entry["signature"]), entry["n"], entry["k"], entry["batch"])
-        choice = Choice(KernelConfig(**entry["config"]), entry["swapped"], entry["splits"])
+        config = KernelConfig(**entry["config"])
+        choice = Choice(config, entry["swapped"], entry["splits"], entry.get("width", 0))
         first_m, last_m = entry["m"]
-        numbers = (first_m, last_m, *family[1:], choice.splits)
+        numbers = (first_m, last_m, *family[1:], choice.splits, choice.width)
         if any(type(number) is not int for number in numbers) or min(numbers) < 0:
             raise ValueError(f"bad numbers in {entry}")
         signature = family.signature.swapped() if choice.swapped else family.signature
-        if misfit := KernelSpec(signature, choice.config).misfit:
-            raise TableError(f"chooses {choice.config}, but {misfit}")
+        spec = KernelSpec(signature, config)
+        if spec.misfit:
+            raise TableError(f"chooses {config}, but {spec.misfit}")
+        if choice.width not in (0, *spec.widths):
+            raise TableError(f"chooses {config}, which cannot be {choice.width} wide")
         table.add(family, Span(first_m, last_m, choice))
     return table

@@ -26,18 +26,21 @@ SIGNATURES = {
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),
     "kept": Signature(activated=True, keeps=True, **BIAS),
     "int8": Signature("int8", c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
-    "promoted": Signature(FP8, promotes=True, activated=True, **ROWS, **BIAS),
+}
+PROMOTED = {
+    "rows": Signature(FP8, promotes=True, activated=True, **ROWS, **BIAS),
     "blocks": Signature(FP8, **BLOCKS),
 }
 
 
-def compile_and_check(config, signature, kind):
+def compile_and_check(kernel, signature, kind):
     """Returns whether the configuration serves the signature at all."""
+    config = kernel.config
     signature = signature._replace(b_aligned=not config.thread_loads)
-    if config.split == "cluster":
+    if kernel.swapped:
         signature = signature.swapped()
     spec = KernelSpec(signature, adapted(config, signature))
-    if spec.misfit:
+    if spec.misfit or (kernel.swapped and spec.epilogue == "strided"):
         return False
     main, *others = machine_code(spec, gelu if signature.activated else None)
     assert not any(code.spills for code in (main, *others)), kind
@@ -51,22 +54,27 @@ def compile_and_check(config, signature, kind):
 
 
 @every_kernel
-def test_no_spill_no_serialised_wgmma_and_tma_where_it_can(config):
-    served = [kind for kind, each in SIGNATURES.items() if compile_and_check(config, each, kind)]
+def test_no_spill_no_serialised_wgmma_and_tma_where_it_can(kernel):
+    served = [kind for kind, each in SIGNATURES.items() if compile_and_check(kernel, each, kind)]
     assert "plain" in served and len(served) >= 4
 
 
+@each_of("promoted")
+def test_the_same_when_sums_are_promoted(kernel):
+    assert all(compile_and_check(kernel, each, kind) for kind, each in PROMOTED.items())
+
+
 @each_of("gated")
-def test_the_same_when_gated(config):
+def test_the_same_when_gated(kernel):
     plain = Signature(gated=True, activated=True)
-    assert compile_and_check(config, plain._replace(keeps=True), "kept") or (
-        config.pingpong and compile_and_check(config, plain, "gated")
+    assert compile_and_check(kernel, plain._replace(keeps=True), "kept") or (
+        kernel.config.pingpong and compile_and_check(kernel, plain, "gated")
     )
 
 
 @each_of("grouped")
-def test_the_same_in_groups(config):
-    served = [kind for kind, each in GROUPED.items() if compile_and_check(config, each, kind)]
+def test_the_same_in_groups(kernel):
+    served = [kind for kind, each in GROUPED.items() if compile_and_check(kernel, each, kind)]
     assert "rows" in served
 
 

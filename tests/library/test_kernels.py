@@ -5,94 +5,110 @@ import functools
 import forms
 import pytest
 import torch
-from kinds import each_of, every_kernel, in_every_cluster, trials
+from kinds import each_of, every_kernel, launches, trials
 from reference import integers, normal
 
 from cutegemm.calls.dispatch import prepare
 from cutegemm.calls.lowering import lower
 from cutegemm.calls.request import GEMM, Request, check_arguments
 from cutegemm.planning.candidates import adapted
-from cutegemm.planning.plan import Choice
 from cutegemm.planning.spec import KernelSpec
 
 pytestmark = pytest.mark.hopper
 
 
-def runner(choice, request):
-    """With the kernel adapted to the request. None if it cannot serve it."""
+def runners(choice, request, every=True):
+    """The kernel, adapted to the request, in its clusters and at its widths."""
     pad = not choice.config.thread_loads
     problem = lower(request, check_arguments(request), (pad, pad)).problem
     signature = (problem.swapped() if choice.swapped else problem).signature()
-    choice = choice._replace(config=adapted(choice.config, signature))
-    if KernelSpec(signature, choice.config).misfit:
-        return None
-    return functools.partial(prepare(request, choice=choice).run, request)
-
-
-def assert_exact(choice, request, expected):
-    if (run := runner(choice, request)) is None:
+    spec = KernelSpec(signature, adapted(choice.config, signature))
+    if spec.misfit or (choice.swapped and spec.epilogue == "strided"):
         pytest.skip("the planner does not offer this kernel for this kind of product")
-    forms.assert_exact(run, expected, (request.a.shape, request.b.shape, choice))
+    for launch in launches(choice._replace(config=spec.config), spec.widths, every):
+        yield launch, functools.partial(prepare(request, choice=launch).run, request)
 
 
-def product(a, b, bias=None, c=None):
-    exact = a.float() @ b.float() + (0 if c is None else c.float() + bias)
-    return Request(GEMM, a, b, bias, c), [exact]
+def assert_exact(choice, request, expected, every=True):
+    for launch, run in runners(choice, request, every):
+        forms.assert_exact(run, expected, (request.a.shape, request.b.shape, launch))
+
+
+def product(a, b, bias=None, c=None, out_dtype=None):
+    exact = a.float() @ b.float() + (0 if c is None else c.float()) + (0 if bias is None else bias)
+    return Request(GEMM, a, b, bias, c, out_dtype=out_dtype), [exact]
 
 
 @every_kernel
-def test_exact_on_small_integers(config):
-    for (m, n, k), choice in trials(config):
-        assert_exact(choice, *product(integers(m, k), integers(n, k).T))
+def test_exact_on_small_integers(kernel):
+    for (m, n, k), choice in trials(kernel):
+        rows = m - 1  # so that an edge does not divide among a cluster's blocks
+        assert_exact(choice, *product(integers(rows, k), integers(n, k).T))
 
 
 @every_kernel
-def test_exact_with_the_other_major_modes_a_batch_and_the_epilogue(config):
-    for (m, n, k), choice in trials(config):
-        offset = int(config.thread_loads)
+def test_exact_with_a_bias_and_c(kernel):
+    for (m, n, k), choice in trials(kernel):
+        a, b = integers(m + 3, k), integers(n, k).T
+        assert_exact(choice, *product(a, b, bias=integers(n), c=integers(m + 3, n)))
+
+
+@every_kernel
+def test_exact_with_the_other_major_modes_a_batch_and_a_bias_for_each_row(kernel):
+    for (m, n, k), choice in trials(kernel):
+        offset = int(kernel.config.thread_loads)
         a, b = integers(2, k, m).mT, integers(2, k, n + offset)[..., offset:]
-        assert_exact(choice, *product(a, b, bias=integers(n), c=integers(2, m, n)))
+        assert_exact(choice, *product(a, b, bias=integers(m, 1), c=integers(2, m, n)))
 
 
-@every_kernel
-def test_exact_with_rows_that_tma_cannot_store(config):
-    for (m, n, k), choice in trials(config, clusters=False):
-        assert_exact(choice, *product(integers(m, k), integers(n + 1, k).T))
+@each_of("plain")
+@pytest.mark.parametrize(("more", "dtype"), [(1, None), (0, torch.float32)], ids=["odd", "float32"])
+def test_exact_with_other_outputs(kernel, more, dtype):
+    for (m, n, k), choice in trials(kernel):
+        a, b = integers(m, k), integers(n + more, k).T
+        assert_exact(choice, *product(a, b, out_dtype=dtype), every=False)
 
 
-@every_kernel
-def test_exact_when_the_preactivation_is_kept(config):
-    for shape, choice in trials(config, clusters=False):
-        assert_exact(choice, *forms.kept(*shape))
+@each_of("plain")
+def test_exact_when_the_preactivation_is_kept(kernel):
+    for shape, choice in trials(kernel):
+        assert_exact(choice, *forms.kept(*shape), every=False)
 
 
-@every_kernel
+@each_of("plain")
 @pytest.mark.parametrize(
-    ("recipe", "dtype"), [("block", forms.E4M3), ("row", torch.int8)], ids=["blocks", "int8"]
+    "dtypes", [(torch.int8,) * 2, (forms.E5M2, forms.E4M3)], ids=["int8", "fp8"]
 )
-def test_exact_with_scales(config, recipe, dtype):
-    for shape, choice in trials(config, clusters=False):
-        assert_exact(choice, *forms.scaled(*shape, recipe, (dtype, dtype)))
+def test_exact_with_row_scales(kernel, dtypes):
+    for shape, choice in trials(kernel):
+        request, expected = forms.scaled(*shape, "row", dtypes)
+        if shape[2] < 2048 or dtypes[0] == torch.int8:  # the tensor cores' FP8 sums are narrow
+            assert_exact(choice, request._replace(fast_accum=True), expected, every=False)
+
+
+@each_of("promoted")
+def test_exact_with_block_scales(kernel):
+    for shape, choice in trials(kernel):
+        assert_exact(choice, *forms.scaled(*shape, "block"), every=False)
 
 
 @each_of("gated")
-def test_exact_when_gated(config):
-    for shape, choice in trials(config):
-        assert_exact(choice, *forms.gated(*shape, keep=not config.pingpong))
+def test_exact_when_gated(kernel):
+    for shape, choice in trials(kernel):
+        assert_exact(choice, *forms.gated(*shape, keep=not kernel.config.pingpong))
 
 
 @each_of("grouped")
 @pytest.mark.parametrize(("mode", "recipe"), [("m", None), ("m", "block"), ("k", None)])
-def test_exact_in_groups(config, mode, recipe):
+def test_exact_in_groups(kernel, mode, recipe):
     shape = (3000, 2056, 400) if mode == "m" else (904, 1096, 3000)
-    request, expected = forms.grouped(mode, [0, 130, 130, 131, 700, 2999], *shape, recipe)
-    for launch in in_every_cluster(config):
-        assert_exact(Choice(launch), request, expected)
+    assert_exact(kernel, *forms.grouped(mode, [0, 130, 130, 131, 700, 2999], *shape, recipe))
 
 
 @every_kernel
-def test_the_same_bits_on_a_hundred_runs(config):
-    for (m, n, k), choice in trials(config, clusters=False):
-        run = runner(choice, Request(GEMM, normal(m, k), normal(n, k).T))
-        (first,) = run()
-        assert not torch.stack([(run()[0] != first).any() for _ in range(100)]).any()
+def test_the_same_bits_on_a_hundred_runs(kernel):
+    for (m, n, k), choice in trials(kernel):
+        request = Request(GEMM, normal(m, k), normal(n, k).T)
+        for _, run in runners(choice, request, every=False):
+            (first,) = run()
+            assert not torch.stack([(run()[0] != first).any() for _ in range(100)]).any()

@@ -131,7 +131,7 @@ def test_every_form_gets_only_plans_that_serve_it(case):
 def test_the_list_of_tiles_has_room_for_any_offsets(m, ends):
     plan = decision_for(Case(m, 520, 64, groups=len(ends)), H100_SXM).plan
     bounds = [min(end, m) for end in itertools.accumulate([0, *ends], max)]
-    rows = plan.spec.config.cluster_tile[0]
+    rows = plan.spec.config.tile_m * plan.spec.config.cluster_m
     down = sum(math.ceil((end - start) / rows) for start, end in itertools.pairwise(bounds))
     assert 4 * LIST_FIELDS * (1 + down * plan.schedule.tiles_n) <= plan.workspace_bytes
 

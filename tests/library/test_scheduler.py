@@ -1,5 +1,6 @@
 """The kernel's own scheduler, run on Python's ints."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 
@@ -12,6 +13,7 @@ from cutegemm.planning.schedule import Divisor, Schedule
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
 
 TILE = 128
+schedule_of = functools.partial(Schedule.of, width=TILE, variant=0, stages=4)
 
 tile_grids = st.tuples(st.integers(1, 12), st.integers(1, 12))
 batches = st.tuples(st.integers(1, 3), st.integers(1, 2))
@@ -37,7 +39,7 @@ def steps_of(works):
 def schedulers(config, schedule, blocks):
     places = itertools.product(range(schedule.workers.value), range(blocks))
     return [
-        Scheduler(KernelSpec(Signature(), config), schedule, 0, worker, rank)
+        Scheduler(KernelSpec(Signature(), config), schedule, (2**20, 2**20), worker, rank)
         for worker, rank in places
     ]
 
@@ -62,7 +64,7 @@ def test_divisor_is_exact_in_64_bits(value, dividend):
 @given(tile_grids, batches, step_counts, st.integers(1, 140), bands, clusters)
 def test_every_tile_exactly_once(tiles, batch, steps, workers, band, cluster):
     config = KernelConfig(128, 128, 4, cluster_m=cluster[0], cluster_n=cluster[1])
-    schedule = Schedule.of(tiles, batch, steps, workers, band, cluster=cluster)
+    schedule = schedule_of(tiles, batch, steps, workers, band, cluster=cluster)
     lists = [whole_work(each) for each in schedulers(config, schedule, config.multicast)]
     assert steps_of(itertools.chain(*lists)) == every_step(tiles, batch, steps, cluster)
     assert max(map(len, lists)) - min(map(len, lists)) <= 1
@@ -72,7 +74,7 @@ def test_every_tile_exactly_once(tiles, batch, steps, workers, band, cluster):
 def test_a_split_cluster_takes_each_step_once(tiles, batch, steps, band, data):
     splits = data.draw(st.integers(1, min(steps, 8)))
     count = tiles[0] * tiles[1] * batch[0] * batch[1]
-    schedule = Schedule.of(tiles, batch, steps, count, band, splits=splits)
+    schedule = schedule_of(tiles, batch, steps, count, band, splits=splits)
     config = KernelConfig(128, 128, 4, split="cluster")
     works = [each.whole(0) for each in schedulers(config, schedule, splits)]
     assert steps_of(works) == every_step(tiles, batch, steps)
@@ -84,7 +86,7 @@ def test_stream_k_sums_each_step_once_and_in_order(tiles, batch, steps, workers,
     count = tiles[0] * tiles[1] * batch[0] * batch[1]
     shared = data.draw(st.integers(1, count))
     sharers = data.draw(st.integers(1, min(workers, shared * steps)))
-    schedule = Schedule.of(tiles, batch, steps, workers, band, shared_tiles=shared, sharers=sharers)
+    schedule = schedule_of(tiles, batch, steps, workers, band, shared_tiles=shared, sharers=sharers)
     everyone = schedulers(KernelConfig(128, 128, 4, split="stream"), schedule, 1)
     whole = [work for each in everyone for work in whole_work(each)]
     parts = [each.shared(item) for each in everyone for item in range(each.shared_count())]
@@ -102,7 +104,7 @@ def test_stream_k_sums_each_step_once_and_in_order(tiles, batch, steps, workers,
 
 
 def test_the_order_runs_down_a_band_and_turns_at_its_end():
-    schedule = Schedule.of((3, 3), (1, 1), steps=1, workers=1, band=2)
+    schedule = schedule_of((3, 3), (1, 1), steps=1, workers=1, band=2)
     order = [locate(schedule, tile)[:2] for tile in range(9)]
     assert order == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0)]
 
@@ -110,7 +112,7 @@ def test_the_order_runs_down_a_band_and_turns_at_its_end():
 @given(clusters)
 def test_a_multicast_goes_to_the_blocks_that_need_the_same_tile(cluster):
     config = KernelConfig(128, 128, 4, cluster_m=cluster[0], cluster_n=cluster[1])
-    schedule = Schedule.of((1, 1), (1, 1), 1, 1, 1, cluster=cluster)
+    schedule = schedule_of((1, 1), (1, 1), 1, 1, 1, cluster=cluster)
     blocks = schedulers(config, schedule, config.multicast)
     for operand, block in itertools.product((0, 1), blocks):
         peers = [x.rank for x in blocks if x.whole(0)[operand] == block.whole(0)[operand]]
@@ -120,6 +122,6 @@ def test_a_multicast_goes_to_the_blocks_that_need_the_same_tile(cluster):
 
 @given(tile_grids, bands)
 def test_a_group_is_walked_like_a_matrix(tiles, band):
-    schedule = Schedule.of(tiles, (1, 1), 1, 1, band)
+    schedule = schedule_of(tiles, (1, 1), 1, 1, band)
     for tile in range(tiles[0] * tiles[1]):
         assert order_in_group(tile, *tiles, band) == locate(schedule, tile)[:2]

@@ -16,6 +16,7 @@ from cutegemm.integration.backend.packing import find_projections, pack
 from cutegemm.integration.backend.padding import pad_result, pad_shared_operands
 from cutegemm.integration.backend.products import find_products, normalise, refusal
 from cutegemm.integration.backend.report import GraphReport
+from cutegemm.integration.backend.tables import store_tables
 
 # Keys of a call's `Node.meta`: its entry in the report, and the second layer of a gated pair.
 ENTRY, UP_LAYER = "cutegemm_entry", "cutegemm_up_layer"
@@ -47,6 +48,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, may_copy_weight
         for group in find_projections(notes):
             notes[pack(group)] = _together_with(group[1:])
         notes = {pad_result(call): note for call, note in notes.items() if not call._erased}
+    store_tables(graph)
     stable_topological_sort(graph)
 
     calls = sorted(notes)

@@ -1,0 +1,142 @@
+"""Problems and plans as the numbers that the cost model works on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutegemm.planning.device import Device
+from cutegemm.planning.plan import Choice
+from cutegemm.planning.problem import Operand, Problem
+from cutegemm.planning.spec import ITEM_BYTES, KernelSpec
+
+LINE = 128  # bytes, in L2
+SECTOR = 32
+
+
+class Shape(NamedTuple):
+    """What the model needs of a problem, whichever the kernel. For a fit, each is an array."""
+
+    m: Any
+    n: Any  # of sums: a gated product has two for each output
+    k: Any  # in rows
+    batch: Any
+    ragged: Any  # the part of a tile by which unknown groups overhang, on average
+
+    @staticmethod
+    def of(problem: Problem) -> "Shape":
+        """Groups count as a batch of their mean size."""
+        m, n, k = map(float, problem[:3])
+        batch, ragged = float(problem.batch[0] * problem.batch[1]), 0.0
+        if problem.groups == "m":
+            batch = min(batch, m)
+            m, ragged = m / batch, 0.5 * (batch > 1)
+        elif problem.groups == "k":
+            k /= batch
+        rows = k * ITEM_BYTES[problem.a.dtype] / LINE
+        return Shape(m, n * (1 + problem.gated), rows, batch, ragged)
+
+
+class Straddling(NamedTuple):
+    """Whether rows in memory straddle what L2 works in. For a fit, each is an array."""
+
+    lines: Any  # the operands' rows
+    sectors: Any
+    out_sectors: Any
+
+    @staticmethod
+    def of(problem: Problem) -> "Straddling":
+        a, b, out = map(_row_alignment, problem[4:7])
+        return Straddling(a < LINE or b < LINE, a < SECTOR or b < SECTOR, out < SECTOR)
+
+
+def _row_alignment(operand: Operand) -> int:
+    pitch = max(operand.strides[:2])
+    return LINE if pitch <= 1 else math.gcd(pitch * ITEM_BYTES[operand.dtype], LINE)
+
+
+class Traits(NamedTuple):
+    """What the model needs of a plan, whichever the shape: an array of each, for many plans.
+
+    Rows and columns are the kernel's, and a and b its operands.
+    """
+
+    swapped: Any  # so the rows lie along the shape's N
+    rows: Any  # of a tile
+    width: Any
+    cluster_rows: Any
+    cluster_columns: Any
+    depth: Any  # of a step, in rows
+    ring_rows: Any  # a step deep
+    most_stages: Any
+    resident: Any  # clusters, at one block an SM
+    blocks_per_sm: Any
+    alone: Any  # one consumer
+    pingpong: Any
+    promotes: Any
+    boxes_a: Any  # that a row of the tile takes
+    boxes_b: Any
+    panel: Any  # b's rows are loaded in multiples of this
+    threads_a: Any  # whether threads load the operand
+    threads_b: Any
+    cluster_epilogue: Any
+    cluster_splits: Any
+    stream_splits: Any  # the most parts of a last wave's tile
+    even_shares: Any
+    many_widths: Any
+    activated: Any
+    strided: Any
+    chunk_bytes: Any  # of a row that is stored at once
+    buffers: Any  # for such chunks
+    out_bytes: Any  # for each sum
+    c_bytes: Any
+
+    @staticmethod
+    def of(plans: Sequence[tuple[KernelSpec, Choice]], device: Device) -> "Traits":
+        """A choice's `swapped` here says whether it is so beside the shape's M and N."""
+        rows = [_traits(spec, choice, device) for spec, choice in plans]
+        return Traits(*np.array(rows, dtype=float).reshape(-1, len(Traits._fields)).T.copy())
+
+
+def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
+    config, signature = choice.config, spec.signature
+    # An operand that is not K-major comes in boxes as narrow as its swizzle.
+    boxes_a, boxes_b = (
+        1 if major == "k" else 64 / rows
+        for major, rows in zip((signature.a_major, signature.b_major), spec.piece_rows, strict=True)
+    )
+    step_bytes, out_bytes = config.tile_k * signature.item_bytes, ITEM_BYTES[signature.out_dtype]
+    cluster_splits = choice.splits if config.split == "cluster" else 1
+    streams = config.split == "stream" and choice.splits != 1
+    return Traits(
+        swapped=choice.swapped,
+        rows=config.tile_m,
+        width=choice.width or config.tile_n,
+        cluster_rows=config.cluster_m,
+        cluster_columns=config.cluster_n,
+        depth=step_bytes / LINE,
+        ring_rows=spec.ring_bytes // step_bytes,
+        most_stages=spec.most_stages,
+        resident=device.clusters[config.multicast * cluster_splits - 1],
+        blocks_per_sm=config.blocks_per_sm,
+        alone=config.consumers == 1,
+        pingpong=config.pingpong,
+        promotes=signature.promotes,
+        boxes_a=boxes_a,
+        boxes_b=boxes_b,
+        panel=spec.stage_rows(1),
+        threads_a=not signature.a_aligned,
+        threads_b=not signature.b_aligned,
+        cluster_epilogue=config.split == "cluster",
+        cluster_splits=cluster_splits,
+        stream_splits=(choice.splits or device.sms) if streams else 1,
+        even_shares=streams and choice.splits == 0,
+        many_widths=config.narrowest > 0,
+        activated=signature.activated / signature.parts,
+        strided=spec.epilogue == "strided",
+        chunk_bytes=spec.chunk_n * out_bytes if spec.epilogue == "tma" else LINE,
+        buffers=spec.chunk_buffers,
+        out_bytes=out_bytes * signature.outputs / signature.parts,
+        c_bytes=ITEM_BYTES.get(signature.c_dtype or "", 0),
+    )
