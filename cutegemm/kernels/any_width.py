@@ -82,8 +82,6 @@ class AnyWidthMultiplier(Multiplier):
         inputs = [each.ir_value() for each in (a, b, barrier, phase, self.variant, step)]
         sums = [self.acc[i].ir_value() for i in range(cute.size(self.acc))]
         written = ["=r" if dtype is Int32 else "=f"] * len(sums)
-        if config.tweak & 1:
-            self.ring.wait_stage(stage, phase)
         results = llvm.inline_asm(
             llvm.StructType.get_literal([each.type for each in sums]),
             inputs + sums,
@@ -108,11 +106,8 @@ def _step(spec: KernelSpec) -> str:
         lines += [
             f"width{width}:",
             # The ring's `wait_full`. It comes after the jump, whose first cache misses it hides.
-            *[
-                f"mbarrier.try_wait.parity.shared.b64 landed, [{barrier}], {phase}, {PATIENCE};",
-                f"@!landed bra.uni width{width};",
-            ]
-            * (1 - spec.config.tweak & 1),
+            f"mbarrier.try_wait.parity.shared.b64 landed, [{barrier}], {phase}, {PATIENCE};",
+            f"@!landed bra.uni width{width};",
             "wgmma.fence.sync.aligned;",  # orders the epilogue's reads before these writes
             *_wgmmas(spec, width, a, b),
             "wgmma.commit_group.sync.aligned;",

@@ -150,24 +150,20 @@ def gemm_kernel(
     sScales = allocate_scales(spec, shared)
     ring = Ring.allocate(spec, shared, scheduler)
 
-    if warp == producer_warp:
+    if warp == 0:
+        with cute.arch.elect_one():
+            ring.initialise()
+    if warp == 1:
         with cute.arch.elect_one():
             prefetch_descriptors((operands, epilogue_maps))
-            ring.initialise()
-    # No thread, of this block or of one that multicasts to it, uses a barrier before it is set up.
-    cute.arch.mbarrier_init_fence()
-    if ring.blocks > 1:
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
+    ring.announce_setup()
 
     if warp >= producer_warp:
         if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if cutlass.const_expr(config.thread_loads):
             roles.produce(scheduler, ThreadLoader.create(ring, operands, stages, policies))
-        else:  # any further warps are only there to give up their registers
+        else:
             for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
                     operand = x, operands[x], stages[x], policies[x]
@@ -177,10 +173,13 @@ def gemm_kernel(
                     roles.produce(
                         scheduler, ScaleLoader(spec, ring, warp % 2, block_scales, sScales)
                     )
+            elif warp >= producer_warp + 2:  # these are only there to give up their registers
+                ring.await_setup()
     else:
         if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_increase(budget.registers)
         multiplier = make_multiplier(scheduler, ring, stages, sScales, warp // 4 % config.team)
+        ring.await_setup()
         cute.arch.griddepcontrol_wait()  # the kernel before may still read `out`, or write `c`
         if cutlass.const_expr(config.split == "cluster"):
             roles.consume_split(scheduler, multiplier, epilogue, thread)

@@ -45,6 +45,21 @@ class Ring:
             cute.arch.mbarrier_init(self.full + stage, producers)
             cute.arch.mbarrier_init(self.empty + stage, readers)
 
+    @cute.jit
+    def announce_setup(self) -> None:
+        """By every thread, after any barrier that it initialises."""
+        cute.arch.mbarrier_init_fence()
+        if self.blocks > 1:
+            cute.arch.cluster_arrive_relaxed()
+
+    @cute.jit
+    def await_setup(self) -> None:
+        """By every thread, so that none in the cluster uses a barrier before it is set up."""
+        if self.blocks > 1:
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.barrier(barrier_id=0, number_of_threads=self.spec.budget.threads)
+
     def stage(self, position: Uint32) -> Int32:
         return Int32(position - self._lap(position) * self.stages)
 
@@ -84,11 +99,8 @@ class Ring:
         cute.arch.cp_async_mbarrier_arrive_noinc(self.full + self.stage(position))
 
     def wait_full(self, position: Uint32) -> None:
-        self.wait_stage(self.stage(position), self.phase(position))
-
-    def wait_stage(self, stage: Int32, phase: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""
-        cute.arch.mbarrier_wait(self.full + stage, phase)
+        cute.arch.mbarrier_wait(self.full + self.stage(position), self.phase(position))
 
     def release(self, position: Uint32) -> None:
         self.release_stage(self.stage(position))

@@ -21,26 +21,25 @@ LEAD_STEPS = 3  # of a tile, by when the stores of the tile before have left the
 
 @cute.jit
 def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -> None:
-    # Programmatic dependent launch: all up to the wait overlaps the end of the kernel before.
-    if cutlass.const_expr(scheduler.spec.signature.groups is None):
-        ahead = scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b
-        if scheduler.whole_count() > 0:
-            loader.prefetch(_whole(scheduler, 0), ahead)
-        elif cutlass.const_expr(scheduler.spec.config.split == "stream"):
-            loader.prefetch(_shared(scheduler, 0), ahead)
+    """A short call waits for its first load, so all that can be is done ahead of the two waits."""
+    listed = scheduler.spec.signature.groups is not None
+    if cutlass.const_expr(listed):
+        cute.arch.griddepcontrol_wait()  # the kernel before writes the list of tiles
+    whole_tiles = Int32(scheduler.whole_count())
+    work = _work(scheduler, 0, whole_tiles)
+    if cutlass.const_expr(not listed):
+        loader.prefetch(work, (scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b))
+    loader.ring.await_setup()
+    # Programmatic dependent launch: all up to here overlaps the end of the kernel before.
     cute.arch.griddepcontrol_wait()  # that kernel may still be writing our operands
     cute.arch.griddepcontrol_launch_dependents()
 
-    position = Uint32(0)
-    for item in cutlass.range(Int32(scheduler.whole_count()), unroll=1):
-        work = _whole(scheduler, item)
+    position, tiles = Uint32(0), _count(scheduler, whole_tiles)
+    for item in cutlass.range(tiles, unroll=1):
         loader.load(work, position)
         position = loader.ring.after(position, work.steps)
-    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
-        for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
-            work = _shared(scheduler, item)
-            loader.load(work, position)
-            position = loader.ring.after(position, work.steps)
+        if item + 1 < tiles:
+            work = _work(scheduler, item + 1, whole_tiles)
     loader.ring.drain(position)
 
 
@@ -57,12 +56,9 @@ def consume_together(
     streams = config.split == "stream"
     position, first_row = Uint32(0), epilogue.chunks.first_row()
     whole_tiles = Int32(scheduler.whole_count())
-    tiles = whole_tiles + (Int32(scheduler.shared_count()) if cutlass.const_expr(streams) else 0)
+    tiles = _count(scheduler, whole_tiles)
     for item in cutlass.range(tiles, unroll=1):
-        work = _whole(scheduler, item)
-        if cutlass.const_expr(streams):
-            if item >= whole_tiles:
-                work = _shared(scheduler, item - whole_tiles)
+        work = _work(scheduler, item, whole_tiles)
         needed = _needed_steps(work, first_row, 1)
         lead = _lead(scheduler, needed)
         multiplier.begin(position)
@@ -113,10 +109,7 @@ def consume_in_turns(
 ) -> None:
     """Ping-pong consumers: one has the tensor cores while the other is in its epilogue."""
     count, steps = Int32(scheduler.whole_count()), Int32(scheduler.schedule.steps.value)
-    position, loads_c = (
-        Uint32(consumer * steps),
-        scheduler.spec.signature.c_dtype is not None and not scheduler.spec.config.tweak & 2,
-    )
+    position, loads_c = Uint32(consumer * steps), scheduler.spec.signature.c_dtype is not None
     for item in cutlass.range(consumer, count, 2, unroll=1):
         work = _whole(scheduler, item)
         if cutlass.const_expr(not loads_c):
@@ -155,8 +148,23 @@ def _whole(scheduler: Scheduler, item: Int32 | int) -> Work:
     return signed(scheduler.whole(Uint32(item)))
 
 
-def _shared(scheduler: Scheduler, item: Int32 | int) -> Work:
-    return signed(scheduler.shared(Uint32(item)))
+@cute.jit
+def _count(scheduler: Scheduler, whole_tiles: Int32) -> Int32:
+    """Of all the worker's tiles."""
+    tiles = whole_tiles
+    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
+        if scheduler.schedule.shared_tiles > 0:
+            tiles += Int32(scheduler.shared_count())
+    return tiles
+
+
+@cute.jit
+def _work(scheduler: Scheduler, item: Int32 | int, whole_tiles: Int32) -> Work:
+    work = _whole(scheduler, item)
+    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
+        if item >= whole_tiles:
+            work = signed(scheduler.shared(Uint32(item - whole_tiles)))
+    return work
 
 
 def _lead(scheduler: Scheduler, steps: Int32) -> Int32:
@@ -165,8 +173,6 @@ def _lead(scheduler: Scheduler, steps: Int32) -> Int32:
     Each worker has its own number. If all asked at once, the operands would queue behind them.
     """
     span = cutlass.max(cutlass.min(steps - 2 * LEAD_STEPS, MOST_LEAD), 0)
-    if scheduler.spec.config.tweak & 2:
-        span = 0
     later = scheduler.schedule.workers.divmod(scheduler.worker * Uint32(span))[0]
     return cutlass.min(LEAD_STEPS + Int32(later), steps)
 

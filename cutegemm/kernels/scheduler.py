@@ -25,13 +25,15 @@ class Work(NamedTuple):
     batch: tuple[Int, Int]
     first_step: Int
     steps: Int
-    rotation: Int  # the loads start this far into the steps, and wrap round
-    slot: Int  # where in the workspace a shared tile's partial sums go
+    rotation: Int = 0  # the loads start this far into the steps, and wrap round
+    backwards: Int = 0  # 1 if they run from the last step to the first
+    slot: Int = 0  # where in the workspace a shared tile's partial sums go
     depth: tuple[Int, Int] | None = None  # where the tile's group starts and ends along K
 
     def k_tile(self, step: Int) -> Int:
         turned = step + self.rotation
-        return self.first_step + select(turned < self.steps, turned, turned - self.steps)
+        turned = select(turned < self.steps, turned, turned - self.steps)
+        return self.first_step + select(self.backwards, self.steps - 1 - turned, turned)
 
 
 def signed(value: Any) -> Any:
@@ -105,16 +107,17 @@ class Scheduler:
         return self._own(self.schedule.whole_tiles)
 
     def whole(self, item: Int) -> Work:
+        """Every other wave runs backwards along K, so it starts on what the last left in L2."""
         schedule = self.schedule
         first, end = 0, schedule.steps.value
         if self.spec.config.split == "cluster":
             first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
         tile = locate(schedule, self.worker + item * schedule.workers.value)
-        return self._work(tile, first, end, 0, 0)
+        return self._work(tile, first, end)._replace(backwards=item & schedule.zigzag)
 
     def tile(self, index: Int) -> Work:
         """This block's part of a tile, whoever computes it."""
-        return self._work(locate(self.schedule, index), 0, self.schedule.steps.value, 0, 0)
+        return self._work(locate(self.schedule, index), 0, self.schedule.steps.value)
 
     def shared_count(self) -> Int:
         start, stop = self._share()
@@ -137,7 +140,7 @@ class Scheduler:
         rotation = (length - first % length) % length * (end < steps)
         slot = self.worker + shared_tile  # along K one or both grow, so no two are equal
         tile = locate(self.schedule, self.schedule.whole_tiles + shared_tile)
-        return self._work(tile, first, end, rotation, slot)
+        return self._work(tile, first, end)._replace(rotation=rotation, slot=slot)
 
     def cluster(self) -> tuple[Int, Int, Int, Int]:
         """This block's row and column in its cluster, and how many the cluster has of each."""
@@ -163,9 +166,9 @@ class Scheduler:
     def _share(self) -> tuple[Int, Int]:
         return share_start(self.schedule, self.worker), share_start(self.schedule, self.worker + 1)
 
-    def _work(self, tile: tuple, first: Int, end: Int, rotation: Int, slot: Int) -> Work:
+    def _work(self, tile: tuple, first: Int, end: Int) -> Work:
         (m, n, batch), (row, column, rows, columns) = tile, self.cluster()
         top = (m * rows + row) * self.spec.config.tile_m
         left = (n * columns + column) * self.width
         right = least(left + self.width, self.extent[1])
-        return Work(top, left, self.extent[0], right, batch, first, end - first, rotation, slot)
+        return Work(top, left, self.extent[0], right, batch, first, end - first)

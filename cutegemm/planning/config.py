@@ -44,7 +44,6 @@ class KernelConfig:
     blocks_per_sm: int = 1
     thread_loads: bool = False
     narrowest: int = 0
-    tweak: int = 0
 
     def __post_init__(self) -> None:
         rules = {

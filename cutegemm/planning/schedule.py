@@ -59,6 +59,7 @@ class Schedule(NamedTuple):
     sharers: Divisor
     prefetch_a: int  # steps that are called into L2 while the kernel before still runs
     prefetch_b: int
+    zigzag: int = 1
 
     @staticmethod
     def of(

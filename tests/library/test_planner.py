@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from reference import meta
 
 from cutegemm import warm_up
-from cutegemm.bench.calibrate import Measurements, judge
+from cutegemm.bench.calibrate import VERSION, Measurements, judge
 from cutegemm.bench.case import LAYOUTS, Case
 from cutegemm.bench.choices import decision_for
 from cutegemm.calls import preview
@@ -94,8 +94,9 @@ def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
     assert statistics.geometric_mean(judge(unseen)) < 1.03
 
 
-def test_measurements_of_version_1_open_whole(tmp_path):
-    path = Path(__file__).with_name("calibration-v1.json")
+@pytest.mark.parametrize("version", range(1, VERSION))
+def test_measurements_of_earlier_versions_open_whole(tmp_path, version):
+    path = Path(__file__).with_name(f"calibration-v{version}.json")
     stored, measured = json.loads(path.read_text())["races"], Measurements.read(path)
     assert [[1e-6 * run[-1] for run in runs] for _, runs in stored] == [
         list(race.values()) for race in measured.races.values()

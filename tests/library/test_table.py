@@ -25,7 +25,15 @@ from cutegemm.planning.plan import Choice
 from cutegemm.planning.spec import KernelConfig
 
 UNUSUAL = Choice(KernelConfig(64, 32, 3, consumers=1))
-VERSION_1 = Path(__file__).with_name("tuning-v1.json")
+STORED_FORMS = {  # of the entries of each earlier version's sample
+    1: [{}] * 5,
+    2: [
+        {"bias": True},
+        {"bias": True, "residual": True},
+        {"dtype": "e4m3", "scales": "block"},
+        {"gated": True, "activation": "silu"},
+    ],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +63,13 @@ def test_a_table_overrules_the_model_within_its_span_only():
     assert not decided_afresh(Case(150, 512, 256), replace(H100_SXM, name="NVIDIA H200")).tuned
 
 
+def test_a_table_keeps_a_tiles_width():
+    narrowed = Choice(KernelConfig(128, 256, 4, narrowest=136), swapped=True, width=168)
+    table.store(H100_SXM, family(Case(1, 512, 256)), table.Span(100, 200, narrowed))
+    plan = decided_afresh(Case(150, 512, 256)).plan
+    assert (plan.swapped, plan.schedule.width) == (True, 168)
+
+
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 8), st.integers(1, 3))))
 def test_the_latest_span_wins(additions):
     key, tuned, expected = family(Case(1, 8, 8)), table.Table(H100_SXM), {}
@@ -66,10 +81,12 @@ def test_the_latest_span_wins(additions):
     assert found == sorted(expected.items())
 
 
-def test_version_1_opens_whole(path):
-    shutil.copy(VERSION_1, path)
-    for entry in json.loads(VERSION_1.read_text())["entries"]:
-        decision = decided_afresh(Case(entry["m"][1], entry["n"], entry["k"]))
+@pytest.mark.parametrize("version", range(1, table.VERSION))
+def test_earlier_versions_open_whole(path, version):
+    shutil.copy(Path(__file__).with_name(f"tuning-v{version}.json"), path)
+    entries = json.loads(path.read_text())["entries"]
+    for entry, form in zip(entries, STORED_FORMS[version], strict=True):
+        decision = decided_afresh(Case(entry["m"][1], entry["n"], entry["k"], **form))
         assert decision.tuned
         assert decision.plan.spec.config == KernelConfig(**entry["config"])
         assert decision.plan.swapped == entry["swapped"]
@@ -83,6 +100,7 @@ def test_version_1_opens_whole(path):
         (lambda text: text.replace('"tile_m": 64', '"tile_m": 65'), "damaged"),
         (lambda text: text.replace('"tile_m": 64', '"tile_m": 64.0'), "damaged"),
         (lambda text: text.replace('"splits": 1', '"splits": -1'), "damaged"),
+        (lambda text: text.replace('"width": 0', '"width": 24'), "cannot be 24 wide"),
         (lambda text: text.replace('"stages": 3', '"stages": 300'), "too much shared memory"),
         (lambda text: text.replace("H100", "H20"), "another GPU"),
         (lambda text: re.sub(r'"version": \d+', '"version": 99', text), "newer cutegemm"),
