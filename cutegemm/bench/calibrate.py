@@ -28,12 +28,14 @@ from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.planner import rank
 from cutegemm.planning.spec import KernelConfig
+from cutegemm.planning.tiling import Tiling
 from cutegemm.planning.traits import Shape, Straddling, Traits
 
 FORMAT = "cutegemm-calibration"
 VERSION = 3  # earlier ones lack the later fields of a case and of a choice, which have defaults
 CANDIDATES = 14
 ROUNDS = 3
+NEAR_TIE = 0.015  # in a fit, plans that are predicted this close share the choice
 TRAINING = 100, 1  # count and seed
 
 
@@ -127,7 +129,7 @@ def measure(cases: Iterable[Case]) -> Measurements:
 class Samples(NamedTuple):
     """Every timing of some measurements, as the model sees it."""
 
-    traits: Traits
+    tiling: Tiling  # with each plan at the width that was timed
     shapes: Shape
     rows: Straddling
     cycles: np.ndarray
@@ -144,8 +146,9 @@ class Samples(NamedTuple):
                 rows.append(Straddling.of(lowered.problem))
                 seconds.append(time)
                 cases.append(index)
+        traits = Traits.of(plans, measured.device)
         return Samples(
-            Traits.of(plans, measured.device),
+            Tiling(traits, [range(int(width), int(width) + 1) for width in traits.width]),
             Shape(*np.array(shapes, dtype=float).T),
             Straddling(*np.array(rows, dtype=float).T),
             np.array(seconds) * measured.device.clock_hz,
@@ -154,33 +157,38 @@ class Samples(NamedTuple):
 
 
 def fit(samples: Samples, device: Device) -> cost.Constants:
-    """Least squares on the logarithm. Most of each case's common error is forgiven, and slow
-    candidates weigh less, because only the order among the fast ones decides a plan."""
+    """Least squares on the logarithm of the times, and on what a wrong choice would lose.
+
+    Most of each case's common error is forgiven, and slow candidates weigh less, because only the
+    order among the fast ones decides a plan.
+    """
     from scipy.optimize import least_squares
 
-    traits, shapes, rows, cycles, cases = samples
-    fastest = np.full(cases.max() + 1, np.inf)
-    np.minimum.at(fastest, cases, cycles)
-    weight = np.maximum((fastest[cases] / cycles) ** 3, 0.2)
+    tiling, shapes, rows, cycles, cases = samples
+    counts, firsts = tiling.count(shapes), np.unique(cases, return_index=True)[1]
+
+    def over_least(times: np.ndarray) -> np.ndarray:
+        return np.log(times / np.minimum.reduceat(times, firsts)[cases])
+
+    def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.bincount(cases, values * weights) / np.bincount(cases, weights)
+
+    loss = over_least(cycles)
+    weight = np.maximum(np.exp(-3 * loss), 0.15)
 
     def residuals(values: np.ndarray) -> np.ndarray:
-        model = cost.Model(traits, rows, device, cost.Constants(*values.tolist()))
-        error = np.log(model.cycles(shapes)[0] / cycles)
-        common = np.bincount(cases, error * weight) / np.bincount(cases, weight)
+        model = cost.Model(tiling, rows, device, cost.Constants(*values.tolist()))
+        predicted = model.predict(shapes, counts).cycles
+        error = np.log(predicted / cycles)
+        error = weight * (error - 0.8 * mean(error, weight)[cases])
+        error /= (1 + (error / 0.06) ** 2) ** 0.25  # an outlier counts for less
+        regret = mean(loss, np.exp(-over_least(predicted) / NEAR_TIE))
         # A slight pull keeps in place a constant on which no measurement bears.
         pull = 0.003 * (values - start) / np.maximum(start, 0.05)
-        return np.concatenate([weight * (error - 0.7 * common[cases]), pull])
+        return np.concatenate([error, 3 * regret, pull])
 
     start = np.maximum(cost.FITTED, 1e-3)
-    found = least_squares(
-        residuals,
-        start,
-        bounds=(0, np.inf),
-        x_scale="jac",
-        loss="soft_l1",
-        f_scale=0.04,
-        max_nfev=25,
-    )
+    found = least_squares(residuals, start, bounds=(0, np.inf), x_scale="jac", max_nfev=25)
     return cost.Constants(*(float(f"{value:.3g}") if value > 1e-4 else 0.0 for value in found.x))
 
 

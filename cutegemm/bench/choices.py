@@ -18,7 +18,7 @@ from cutegemm.jit.device import local_device
 from cutegemm.jit.parallel import load_kernels
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice, make_plan
-from cutegemm.planning.planner import rank
+from cutegemm.planning.planner import best_estimate, rank
 from cutegemm.planning.spec import KernelSpec
 
 
@@ -31,7 +31,7 @@ def shortlist(case: Case, count: int, every_kernel: bool = True) -> list[Choice]
     """The model's favourites, and whatever an untuned call would run."""
     device = local_device()
     problem = decision_for(case, device).lowered.problem
-    estimates = rank(problem, device, every_kernel)[:count] + rank(problem, device)[:1]
+    estimates = [*list(rank(problem, device, every_kernel))[:count], best_estimate(problem, device)]
     return list(dict.fromkeys(estimate.choice for estimate in estimates))
 
 

@@ -43,12 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
         "workspace": f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none",
     }
     table = Table("candidate", "predicted µs", "TFLOP/s", "bound by", box=box.SIMPLE_HEAD)
-    for estimate in rank(problem, device)[: 1 + RUNNERS_UP]:
+    for estimate, bound in list(rank(problem, device).items())[: 1 + RUNNERS_UP]:
         table.add_row(
             str(make_plan(problem, estimate.choice, device)),
             f"{estimate.seconds * 1e6:.1f}",
             f"{case.flops / estimate.seconds / 1e12:.0f}",
-            estimate.bound,
+            bound,
         )
     show(
         f"{case} on {device.name} ({device.sms} SMs)",

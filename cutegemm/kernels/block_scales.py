@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32
-from cutlass.cute.nvgpu import cpasync
+from cutlass import Float32, Int32, Int64, Uint32
+from cutlass._mlir.dialects import llvm
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.ring import Ring
@@ -64,7 +64,7 @@ class ScaleLoader:
         first = Int32(row // (SCALE_BLOCK if rows > 1 else 1))
         room = cute.size(self.sScales[operand], mode=[0]) - cute.arch.lane_idx()
         start = mScale.iterator + cute.crd2idx((first, 0, *work.batch), mScale.layout)
-        return start, cutlass.min(mScale.shape[0] - first, room)
+        return _settled(start), cutlass.min(mScale.shape[0] - first, room)
 
     @cute.jit
     def _load(
@@ -79,22 +79,36 @@ class ScaleLoader:
         mScale, sScale = self.mScales[operand], self.sScales[operand][None, None, stage]
         count, blocks = sScale.shape
         for block in cutlass.range_constexpr(blocks):
-            k = cutlass.min(
-                k_tile * blocks + block, mScale.shape[1] - 1
-            )  # zeros need a finite scale
-            source = start + k * mScale.stride[1]
+            last = mScale.shape[1] - 1  # a block of zeros beyond it needs a finite scale too
+            source = start + cutlass.min(k_tile * blocks + block, last) * mScale.stride[1]
             target = sScale[None, block].iterator + cute.arch.lane_idx()
             if count <= 32 or mScale.stride[0] == 1:
-                # With constant offsets, no copy waits for the one before to read its address.
-                for i in cutlass.range_constexpr(0, count, 32):
-                    if i < inside:
-                        _copy(source + i, target + i)
+                _copy(source, target, inside, count)
             else:
                 for i in cutlass.range(0, inside, 32, unroll=1):
-                    _copy(source, target + i)
+                    _copy(source, target + i, Int32(1), 1)
                     source += 32 * mScale.stride[0]
 
 
-def _copy(source: cute.Pointer, target: cute.Pointer) -> None:
-    atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Float32, num_bits_per_copy=32)
-    cute.copy(atom, cute.make_tensor(source, 1), cute.make_tensor(target, 1))
+def _copy(source: cute.Pointer, target: cute.Pointer, inside: Int32, count: int) -> None:
+    """Every 32nd of `count` scales, if it is among the first `inside`.
+
+    With constant offsets, no copy waits for the one before to read its address. They are one
+    statement, or the compiler would work the addresses out again for each.
+    """
+    copies = (
+        f"setp.gt.s32 p, $2, {i}; @p cp.async.ca.shared.global [$1 + {4 * i}], [$0 + {4 * i}], 4;"
+        for i in range(0, count, 32)
+    )
+    inputs = [each.ir_value() for each in (source.toint(), target.toint(), inside)]
+    code = "\n".join(["{ .reg .pred p;", *copies, "}"])
+    llvm.inline_asm(None, inputs, code, "l,r,r,~{memory}", has_side_effects=True)
+
+
+def _settled(pointer: cute.Pointer) -> cute.Pointer:
+    """Hides how an address was made, so that it is kept and not made again in every step."""
+    inputs = [pointer.toint().ir_value()]
+    same = llvm.inline_asm(
+        Int64.mlir_type, inputs, "mov.b64 $0, $1;", "=l,l", has_side_effects=True
+    )
+    return cute.make_ptr(Float32, Int64(same), cute.AddressSpace.gmem)

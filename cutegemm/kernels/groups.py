@@ -37,7 +37,6 @@ class GroupScheduler(Scheduler):
         entry = Int32(1 + self.worker + item * self.schedule.workers.value)
         group, m, n, start, end = (Uint32(self.entries[i, entry]) for i in range(LIST_FIELDS))
         work = self._work((m, n, (group, 0)), 0, self.schedule.steps.value)
-        work = work._replace(backwards=item & self.schedule.zigzag)
         if self.spec.signature.groups == "m":
             return work._replace(top=start + work.top, bottom=end)
         # An empty group takes one step, all of it beyond the group's end, and so makes zeros.

@@ -23,23 +23,32 @@ LEAD_STEPS = 3  # of a tile, by when the stores of the tile before have left the
 def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -> None:
     """A short call waits for its first load, so all that can be is done ahead of the two waits."""
     listed = scheduler.spec.signature.groups is not None
+    streams = scheduler.spec.config.split == "stream"
     if cutlass.const_expr(listed):
         cute.arch.griddepcontrol_wait()  # the kernel before writes the list of tiles
-    whole_tiles = Int32(scheduler.whole_count())
-    work = _work(scheduler, 0, whole_tiles)
+    whole_tiles, work = Int32(scheduler.whole_count()), _whole(scheduler, 0)
     if cutlass.const_expr(not listed):
-        loader.prefetch(work, (scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b))
+        ahead = scheduler.schedule.prefetch_a, scheduler.schedule.prefetch_b
+        if whole_tiles > 0:
+            loader.prefetch(work, ahead)
+        elif cutlass.const_expr(streams):
+            loader.prefetch(_shared(scheduler, 0), ahead)
     loader.ring.await_setup()
     # Programmatic dependent launch: all up to here overlaps the end of the kernel before.
     cute.arch.griddepcontrol_wait()  # that kernel may still be writing our operands
     cute.arch.griddepcontrol_launch_dependents()
 
-    position, tiles = Uint32(0), _count(scheduler, whole_tiles)
-    for item in cutlass.range(tiles, unroll=1):
+    position = Uint32(0)
+    for item in cutlass.range(whole_tiles, unroll=1):
         loader.load(work, position)
         position = loader.ring.after(position, work.steps)
-        if item + 1 < tiles:
-            work = _work(scheduler, item + 1, whole_tiles)
+        if item + 1 < whole_tiles:
+            work = _whole(scheduler, item + 1)
+    if cutlass.const_expr(streams):  # a loop of their own, since rotation makes every step longer
+        for item in cutlass.range(Int32(scheduler.shared_count()), unroll=1):
+            part = _shared(scheduler, item)
+            loader.load(part, position)
+            position = loader.ring.after(position, part.steps)
     loader.ring.drain(position)
 
 
@@ -56,9 +65,12 @@ def consume_together(
     streams = config.split == "stream"
     position, first_row = Uint32(0), epilogue.chunks.first_row()
     whole_tiles = Int32(scheduler.whole_count())
-    tiles = _count(scheduler, whole_tiles)
+    tiles = whole_tiles + (Int32(scheduler.shared_count()) if cutlass.const_expr(streams) else 0)
     for item in cutlass.range(tiles, unroll=1):
-        work = _work(scheduler, item, whole_tiles)
+        work = _whole(scheduler, item)
+        if cutlass.const_expr(streams):
+            if item >= whole_tiles:
+                work = _shared(scheduler, item - whole_tiles)
         needed = _needed_steps(work, first_row, 1)
         lead = _lead(scheduler, needed)
         multiplier.begin(position)
@@ -148,23 +160,8 @@ def _whole(scheduler: Scheduler, item: Int32 | int) -> Work:
     return signed(scheduler.whole(Uint32(item)))
 
 
-@cute.jit
-def _count(scheduler: Scheduler, whole_tiles: Int32) -> Int32:
-    """Of all the worker's tiles."""
-    tiles = whole_tiles
-    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
-        if scheduler.schedule.shared_tiles > 0:
-            tiles += Int32(scheduler.shared_count())
-    return tiles
-
-
-@cute.jit
-def _work(scheduler: Scheduler, item: Int32 | int, whole_tiles: Int32) -> Work:
-    work = _whole(scheduler, item)
-    if cutlass.const_expr(scheduler.spec.config.split == "stream"):
-        if item >= whole_tiles:
-            work = signed(scheduler.shared(Uint32(item - whole_tiles)))
-    return work
+def _shared(scheduler: Scheduler, item: Int32 | int) -> Work:
+    return signed(scheduler.shared(Uint32(item)))
 
 
 def _lead(scheduler: Scheduler, steps: Int32) -> Int32:

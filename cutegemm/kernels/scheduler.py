@@ -26,14 +26,12 @@ class Work(NamedTuple):
     first_step: Int
     steps: Int
     rotation: Int = 0  # the loads start this far into the steps, and wrap round
-    backwards: Int = 0  # 1 if they run from the last step to the first
     slot: Int = 0  # where in the workspace a shared tile's partial sums go
     depth: tuple[Int, Int] | None = None  # where the tile's group starts and ends along K
 
     def k_tile(self, step: Int) -> Int:
         turned = step + self.rotation
-        turned = select(turned < self.steps, turned, turned - self.steps)
-        return self.first_step + select(self.backwards, self.steps - 1 - turned, turned)
+        return self.first_step + select(turned < self.steps, turned, turned - self.steps)
 
 
 def signed(value: Any) -> Any:
@@ -107,13 +105,12 @@ class Scheduler:
         return self._own(self.schedule.whole_tiles)
 
     def whole(self, item: Int) -> Work:
-        """Every other wave runs backwards along K, so it starts on what the last left in L2."""
         schedule = self.schedule
         first, end = 0, schedule.steps.value
         if self.spec.config.split == "cluster":
             first, end = (schedule.splits.divmod((self.rank + i) * end)[0] for i in (0, 1))
         tile = locate(schedule, self.worker + item * schedule.workers.value)
-        return self._work(tile, first, end)._replace(backwards=item & schedule.zigzag)
+        return self._work(tile, first, end)
 
     def tile(self, index: Int) -> Work:
         """This block's part of a tile, whoever computes it."""

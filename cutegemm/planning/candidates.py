@@ -8,32 +8,40 @@ of its last tiles, and runs in any shape of cluster. A stream-K kernel also runs
 from dataclasses import replace
 from functools import partial
 
-from cutegemm.planning.problem import Problem
+from cutegemm.planning.plan import Choice
 from cutegemm.planning.spec import KernelConfig, KernelSpec, Signature
 
 _solo = partial(KernelConfig, consumers=1, tile_k=128)
 _few_rows = partial(_solo, split="cluster", blocks_per_sm=2)
 
-# A tile of many widths makes two kernels, since the width can lie along N or along M.
-PLAIN = (
-    _few_rows(64, 16, stages=5),
-    _solo(64, 32, stages=8),
-    _solo(64, 128, stages=4, split="stream", narrowest=8),
-    KernelConfig(128, 128, stages=6, split="stream", narrowest=32),
+
+def _straight(*configs: KernelConfig) -> tuple[Choice, ...]:
+    return tuple(Choice(config) for config in configs)
+
+
+def _swapped(*configs: KernelConfig) -> tuple[Choice, ...]:
+    """The tile's rows are then the weight's, and its width lies along M."""
+    return tuple(Choice(config, swapped=True) for config in configs)
+
+
+_SMALL = (_solo(64, 128, stages=4, narrowest=8), KernelConfig(128, 128, stages=6, narrowest=32))
+_LARGE = (
     KernelConfig(128, 192, stages=5, pingpong=True, narrowest=96),
     KernelConfig(128, 256, stages=4, split="stream", narrowest=136),
     KernelConfig(192, 192, stages=4, consumers=3, narrowest=88),
 )
+_TALL = KernelConfig(192, 128, stages=5, consumers=3, split="stream", narrowest=32)
 
-# Only the tuner tries these.
-FURTHER = (
-    KernelConfig(128, 192, stages=4, split="stream", narrowest=72),
-    KernelConfig(192, 128, stages=5, consumers=3, split="stream", narrowest=32),
-    KernelConfig(256, 128, stages=4, split="stream", narrowest=64),
+# Being able to stream costs a short call 0.1 to 0.2 µs, so a small tile can only when swapped.
+PLAIN = (
+    *_straight(_solo(64, 32, stages=8), *_SMALL, *_LARGE),
+    *_swapped(_few_rows(64, 16, stages=5), *(replace(x, split="stream") for x in _SMALL), *_LARGE),
 )
 
-PROMOTED = (
-    _few_rows(64, 16, stages=5),
+# Only the tuner tries these.
+FURTHER = (*_straight(_solo(64, 16, stages=8), _TALL), *_swapped(*_SMALL, _TALL))
+
+PROMOTED = _swapped(_few_rows(64, 16, stages=5)) + _straight(
     _solo(64, 32, stages=8),
     _solo(64, 48, stages=7),
     _solo(64, 64, stages=6, split="stream"),
@@ -48,7 +56,7 @@ PROMOTED = (
 )
 
 # Half of a gated tile's width is the output's, which leaves fastest in rows of 128 bytes.
-GATED = (
+GATED = _straight(
     _solo(64, 32, stages=8),
     _solo(64, 64, stages=6),
     _solo(64, 128, stages=4),
@@ -59,13 +67,9 @@ GATED = (
     KernelConfig(192, 128, stages=5, pingpong=True),
 )
 
-GROUPED = (
-    *GATED,
-    KernelConfig(128, 192, stages=5),
-    KernelConfig(256, 128, stages=4),
-)
+GROUPED = GATED + _straight(KernelConfig(128, 192, stages=5), KernelConfig(256, 128, stages=4))
 
-BY_THREADS = (
+BY_THREADS = _swapped(
     _few_rows(64, 16, stages=3, tile_k=64, blocks_per_sm=3, thread_loads=True),
     _few_rows(64, 64, stages=3, tile_k=64, thread_loads=True),
 )
@@ -79,19 +83,22 @@ LISTS = {
 }
 
 
-def list_for(problem: Problem, every_kernel: bool = False) -> str:
-    if problem.gated or problem.groups:
-        return "gated" if problem.gated else "grouped"
-    return "promoted" if problem.promotes else "tuned" if every_kernel else "plain"
+def list_for(signature: Signature, tuning: bool) -> tuple[Choice, ...]:
+    if signature.gated or signature.groups:
+        return GATED if signature.gated else GROUPED
+    return PROMOTED if signature.promotes else LISTS["tuned" if tuning else "plain"]
 
 
-def orientations(config: KernelConfig) -> tuple[bool, ...]:
-    """Whether it runs with its operands swapped. With few rows the weight should fill wgmma's 64."""
-    return (True,) if config.split == "cluster" else (False, True) if config.narrowest else (False,)
+def serving(member: Choice, signature: Signature) -> tuple[KernelSpec, bool]:
+    """A list's member as it serves this kind of product, and whether it swaps the operands."""
+    if member.swapped:
+        spec = _adapted(member.config, signature.swapped())
+        if spec.epilogue != "strided":  # which would write across the rows
+            return spec, True
+    return _adapted(member.config, signature), False
 
 
-def adapted(config: KernelConfig, signature: Signature) -> KernelConfig:
-    """The member of a list as it serves this kind of product."""
+def _adapted(config: KernelConfig, signature: Signature) -> KernelSpec:
     if config.split != "cluster" and not signature.suits_tma:  # a column for each lane
         config = replace(config, tile_n=config.tile_n + -config.tile_n % (32 * signature.parts))
     if config.accumulators == 192 and signature.c_dtype is not None and signature.suits_tma:
@@ -99,4 +106,4 @@ def adapted(config: KernelConfig, signature: Signature) -> KernelConfig:
     config = replace(config, tile_k=config.tile_k * 2 // signature.item_bytes)
     while not KernelSpec(signature, config).fits_shared_memory and config.stages > 2:
         config = replace(config, stages=config.stages - 1)
-    return config
+    return KernelSpec(signature, config)

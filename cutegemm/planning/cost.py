@@ -1,9 +1,10 @@
 """How long each of many plans will take, all worked out at once.
 
-A block takes its steps along K at the pace of whichever resource is slowest, so padding and a
-part-filled last wave count in full. The whole GPU adds three more limits. These seven times combine
-in a soft maximum, and what nothing overlaps is added. `python -m cutegemm.bench.calibrate` fits
-the constants.
+The busiest SM takes its steps along K at the pace of its tensor cores or of its loads, so padding
+and a part-filled last wave count in full. Its stores, the memory and L2 are three more limits.
+These overlap, and so combine in a soft maximum. What nothing overlaps is added. Last, a plan that
+would draw more than the card's power is slowed.
+`python -m cutegemm.bench.calibrate` fits the constants.
 """
 
 import json
@@ -12,214 +13,230 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cutegemm.planning.device import Device
+from cutegemm.planning.device import FULL_FLOPS_PER_CYCLE, Device
+from cutegemm.planning.tiling import Counts, Tiling
 from cutegemm.planning.traits import LINE, Shape, Straddling, Traits
-
-BOUNDS = (
-    "tensor cores",
-    "an SM's loads",
-    "an SM's stores",
-    "the producer",
-    "memory",
-    "L2",
-    "power",
-    "fixed costs",
-)
 
 
 class Constants(NamedTuple):
     """In SM cycles, unless they are factors. A row is 128 bytes; a kilo is 1024 sums."""
 
-    wgmma: float  # factors on the tensor cores' own cycles: cooperative,
-    alone: float  # more with one consumer,
-    in_turns: float  # ping-pong,
-    c_in_turns: float  # more when that gives up a stage for c,
-    promoting: float  # and more when FP8 sums are promoted,
+    # A step
+    wgmma: float  # factor on the tensor cores' own cycles,
+    together: float  # more without ping-pong,
+    alone: float  # with one consumer,
+    promoting: float  # and when FP8 sums are promoted,
     promoting_alone: float  # which is worse with one consumer
-    epilogue: float  # a kilo, between cooperative tiles
-    c_wait: float  # and for each tile's c, less the time that its main loop takes
-    store: float  # a kilo, however well it is hidden
-    narrow_store: float  # more for each further piece of a row's 128 bytes
-    narrow_c: float  # and again if c comes in such pieces
-    activation: float  # factors by which these lengthen an epilogue
+    scaling_one_band: float  # and for block scales, if a consumer has only 64 rows
+    narrow: float  # columns, below which a wgmma waits for shared memory
+    latency: float  # of a load, shared by the steps in flight;
+    crossed_latency: float  # more if both operands are multicast,
+    tall_latency: float  # and with 192 rows or more
+    straddling_alone: float  # a row that straddles sectors, with one consumer
+    straddling_eight: float  # and in a cluster of 8
+    thread_row: float  # a row that threads load
+    thread_latency: float  # a step, since they load one at a time
+    # An epilogue
+    activation: float  # factors by which these lengthen it
     strided: float
-    split_store: float  # factors on stores, the last epilogue and writes when rows split sectors
-    split_last: float
-    row: float  # landing in shared memory
-    own_across_sectors: float  # more for one that the SM asks for itself, if it straddles sectors
-    thread_row: float  # loaded by threads instead
-    latency: float  # of a load, shared by the steps in flight
-    thread_latency: float  # the same for threads, which load one step at a time
-    step: float  # of the producer's loop
-    read: float  # factors on bytes over the memory's bandwidth: an operand's first reader,
-    reread: float  # each further cluster that reads it,
-    readers: float  # up to this many,
-    write: float  # the output,
-    workspace: float  # and stream-K's sums
-    idle: (
-        float  # by which memory is slower with all SMs idle; it goes with the square of their share
-    )
-    l2_row: float  # an SM's share of the rows that L2 is asked for,
-    across_lines: float  # more if they straddle its lines,
-    across_sectors: float  # and its sectors
-    few_rows: float  # added to an operand's
-    power: float  # factor on the cycles of the real FLOPs, spread over all SMs,
-    padded_power: float  # and on those of the padded FLOPs
-    launch: float
-    cluster_start: float  # more for a cluster,
-    large_cluster: float  # and again for one of 8 blocks
-    reduction: float  # stream-K's second kernel
+    transposed: float
+    in_turns: float  # since one ping-pong consumer has the whole tile
+    tile: float  # between cooperative tiles,
+    epilogue: float  # more for a kilo,
+    c: float  # and again if it has a c
+    store: float  # a kilo, however well it is hidden
     last_epilogue: float  # a kilo
-    one_consumer: float  # factor by which an epilogue is longer if one consumer has it all
-    cluster_round: float  # of non-persistent blocks
+    # Memory: factors on bytes over its bandwidth
+    read: float  # an operand's first reader,
+    reread: float  # each further cluster that reads it,
+    reread_alone: float  # more with one consumer,
+    reread_short: float  # and if no side of the cluster is 4,
+    readers: float  # up to this many
+    write: float  # the output,
+    split_write: float  # more if tiles end within 64 bytes
+    workspace: float  # stream-K's sums
+    idle: float  # more for each idle SM, over the busy ones
+    # L2: for a row, shared among the SMs
+    l2_row: float  # that is asked for,
+    across_lines: float  # more if it straddles lines,
+    across_sectors: float  # and sectors
+    few_rows: float  # rows added to an operand's, since a short one crowds into few slices
+    l2_output: float  # of the output or c, which nothing hides,
+    split_output: float  # more if tiles end within a sector
+    # Once in a call
+    launch: float
+    many_widths: float  # more for a tile that has them,
+    teams: float  # for several consumers,
+    can_stream: float  # for a kernel that can stream,
+    reduction: float  # if it does,
+    even_shares: float  # and if in even shares;
+    cluster_start: float  # for a cluster,
+    cluster_of_eight: float  # more if it is that large,
+    straddling_start: float  # and for rows that straddle lines, in a cluster of under 4
+    # At the power limit
+    unslowed: (
+        float  # factor on the time at the full clock. To this are added, shared among the SMs,
+    )
+    sum_energy: float  # a factor on the tensor cores' cycles,
+    a_energy: float  # a row of a in shared memory,
+    l2_energy: float  # and a row from L2
+    # Splitting K in a cluster
+    cluster_round: float
     cluster_block: float  # each further block that sums are read from
     cluster_kilo: float
+    later_round: float  # factor on these for the blocks of later waves
 
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.json")
 FITTED = Constants(**json.loads(CONSTANTS_FILE.read_text()))
+_EVERY_LIMIT = np.ones(4)
+
+
+class Prediction(NamedTuple):
+    """For each plan, in cycles."""
+
+    cycles: np.ndarray
+    limits: np.ndarray  # the loop, the stores, the memory and L2
+    fixed: np.ndarray
+    at_full_clock: np.ndarray
 
 
 class Model:
-    """Some plans on one device, with all that no size changes worked out."""
+    """Some plans on one device, with all that no size changes worked out.
 
-    def __init__(self, t: Traits, rows: Straddling, device: Device, c: Constants = FITTED) -> None:
-        self.constants = c
-        self.cycles_per_byte = device.clock_hz / device.memory_bytes_per_second
+    A new shape waits for `predict`, in which numpy's overhead is nearly all the time. So whatever
+    can be is done here, and constants become arrays, which numpy takes faster than numbers.
+    """
 
-        def along_m_and_n(of_rows, of_columns):
-            return np.where(t.swapped, (of_columns, of_rows), (of_rows, of_columns))
+    def __init__(
+        self, tiling: Tiling, rows: Straddling, device: Device, c: Constants = FITTED
+    ) -> None:
+        self._plans = tiling.plans
+        per_row = LINE * device.clock_hz / device.memory_bytes_per_second
 
+        t = tiling.variants
         kilos, blocks = t.rows * t.width / 1024, t.cluster_rows * t.cluster_columns
-        tile, cluster = (
-            along_m_and_n(t.rows, t.width),
-            along_m_and_n(t.cluster_rows, t.cluster_columns),
+        tensor, loads = _tensor_step(t, device, c), _load_step(t, rows, c)
+        epilogue = kilos * (
+            t.out_bytes / 2
+            + c.activation * t.activated
+            + c.strided * t.strided
+            + c.transposed * t.swapped
         )
-        units = np.stack([*tile * cluster, *tile, t.depth * t.cluster_splits])
-        share = np.where(t.even_shares, 2.0**-20, 1.0)  # of a worker: the least that counts
-        sms_share = blocks * t.cluster_splits / device.sms
-
-        has_c, streams = t.c_bytes > 0, t.stream_splits > 1
-        rate = np.where(t.pingpong, c.in_turns + c.c_in_turns * has_c, c.wgmma + c.alone * t.alone)
-        pause = t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
-        # A narrow wgmma waits for shared memory, not for the tensor cores.
-        columns = np.maximum(t.width, 32 + t.width / 2)
-        step = 128 * t.rows * columns * t.depth / device.flops_per_cycle * (rate + pause)
-        producer = c.step / t.blocks_per_sm
-
-        epilogue = kilos * (t.out_bytes / 2 + c.activation * t.activated + c.strided * t.strided)
-        by_team = epilogue * (1 + c.one_consumer * (t.pingpong + t.alone))
-        exposed = t.pingpong + t.cluster_epilogue == 0
-        between = c.epilogue * by_team * exposed
-        a_kilo = c.store + (c.narrow_store + c.narrow_c * has_c) * (LINE / t.chunk_bytes - 1)
-        stores = epilogue * a_kilo * (1 + c.split_store * rows.out_sectors)
-
-        loaded = np.ceil(t.width / t.panel) * t.panel
-        stages = np.minimum(t.ring_rows // (t.rows + loaded), t.most_stages)
-        threads, boxes = (
-            along_m_and_n(t.threads_a, t.threads_b),
-            along_m_and_n(t.boxes_a, t.boxes_b * loaded / t.width),
-        )
-        by_tma = c.row * boxes + c.own_across_sectors * rows.sectors / cluster[::-1]
-        row = t.depth * np.where(threads, c.thread_row, by_tma)
-        latency = np.where(threads.any(0), c.thread_latency, c.latency / stages)
-
-        output = (t.c_bytes + t.out_bytes * c.write) / LINE
-        self.l2_row = (
-            c.l2_row + c.across_lines * rows.lines + c.across_sectors * rows.sectors
-        ) / device.sms
-        padded_power = c.padded_power * t.rows * t.width
-        self.sum_cycles = 128 / device.flops_per_cycle / device.sms  # a row deep
-
-        launch = c.launch + c.cluster_start * (blocks > 1) + c.large_cluster * (blocks > 4)
-        last_epilogue = c.last_epilogue * by_team * (1 + c.split_last * rows.out_sectors)
-        ends = launch + last_epilogue + c.reduction * streams
-        slot = c.workspace * streams * 4096 * kilos * blocks * self.cycles_per_byte
-        a_round = (
+        by_team = epilogue * (1 + c.in_turns * t.pingpong)
+        exposed = c.tile + c.epilogue * by_team + c.c * kilos * (t.c_bytes > 0)
+        a_round = t.cluster_epilogue * (
             c.cluster_round + c.cluster_block * (t.cluster_splits - 1) + c.cluster_kilo * kilos
         )
-        self.table = np.array(
+        ends_within = [(t.width % columns > 0) * (1 - t.swapped) for columns in (16, 32)]
+        written = t.out_bytes * (c.write + c.split_write * ends_within[1])
+        by_l2 = (t.out_bytes + t.c_bytes) * (c.l2_output + c.split_output * ends_within[0])
+        self._waits_for_loads = loads > tensor
+        self._by_variant = np.column_stack(
             [
-                *units,
-                *row,
-                share,
-                sms_share,
-                step,
-                producer,
-                between,
-                stores,
-                latency,
-                output,
-                padded_power,
-                ends,
-                slot,
-                t.cluster_epilogue * a_round,
-                t.resident,
-                t.stream_splits,
-                t.blocks_per_sm,
-                t.even_shares,
+                (tensor**4 + loads**4) ** 0.25,
+                exposed * (1 - t.pingpong) * (1 - t.cluster_epilogue)
+                + c.later_round * a_round / t.blocks_per_sm,
+                c.store * epilogue,
+                (written + t.c_bytes) / LINE,
+                by_l2 / LINE / device.sms,
+                c.workspace * (t.stream_splits > 1) * 4096 / LINE * kilos * blocks * per_row,
+                _start(t, rows, c) + a_round + c.last_epilogue * by_team,
+                _step_energy(t, device, c),
             ]
         )
 
-    def cycles(self, shape: Shape, which=None) -> tuple[np.ndarray, np.ndarray]:
-        c, (m, n, k, batch, ragged) = self.constants, shape
-        table = self.table if which is None else self.table.take(which, 1)
-        (
-            share,
-            sms_share,
-            step,
-            producer,
-            between,
-            stores,
-            latency,
-            output,
-            padded_power,
-            ends,
-            slot,
-            a_round,
-            resident,
-            stream_splits,
-            blocks_per_sm,
-            even_shares,
-        ) = table[7:]
-        sizes = np.array((m, n, m, n, k), dtype=float).reshape(5, -1)
-        exact = sizes / table[:5]
-        counts = np.ceil(exact)
-        if isinstance(ragged, np.ndarray) or ragged:
-            counts[0:3:2] = np.where(ragged, np.maximum(exact[0:3:2] + ragged, 1), counts[0:3:2])
-        down, across, blocks_m, blocks_n, steps = counts
+        t = tiling.plans
+        self._share = np.where(t.even_shares, 2.0**-20, 1.0)  # of a worker: the least that counts
+        self._shares = t.resident / self._share
+        self._ones, self._readers, self._few_rows, self._unslowed = (
+            np.full_like(t.rows, value) for value in (1, c.readers, c.few_rows, c.unslowed)
+        )
+        short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
+        self._reread = c.reread + c.reread_alone * t.alone + c.reread_short * short
+        self._first = c.read - self._reread
+        self._all_busy = per_row * (1 - c.idle) * self._ones
+        blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
+        self._one_busy = per_row * c.idle * device.sms / blocks
+        straddling = c.across_lines * rows.lines + c.across_sectors * rows.sectors
+        self._l2_row = (c.l2_row + straddling) / device.sms
+        threads = np.maximum(t.threads_a, t.threads_b)
+        self._thread_latency = c.thread_latency * threads if threads.any() else None
+
+    def predict(self, shape: Shape, counts: Counts) -> Prediction:
+        plans, (m, n, k, batch, _) = self._plans, shape
+        variant, rows, columns, down, across, tiles, waves, steps = counts
+        pace, between, stores, write, output, slot, ends, energy = self._by_variant.take(
+            variant, 0
+        ).T
+        depth, outputs = np.asarray(k * batch), np.asarray(m * n * batch)
 
         # The busiest SM's tiles and steps.
-        tiles = down * across * batch
-        waves = np.ceil(tiles / resident)
-        before_last = waves - 1.0
-        last = tiles - before_last * resident
-        parts = np.minimum(np.floor(resident / last / share) * share, stream_splits)
+        before_last = waves - self._ones
+        last = tiles - before_last * plans.resident
+        parts = np.minimum(np.floor(self._shares / last) * self._share, plans.stream_splits)
         own_steps = before_last * steps + np.ceil(steps / parts)
-
-        tensor = own_steps * step + before_last * between
-        rows = np.minimum(sizes[:2], table[2:4]) * table[5:7]
-        loads = own_steps * (rows[0] + rows[1] + latency / np.minimum(waves, blocks_per_sm))
+        loop = own_steps * pace + before_last * between
+        if self._thread_latency is not None:
+            loop += np.ceil(waves / plans.blocks_per_sm) * steps * self._thread_latency
 
         # Each column of clusters reads all of a, and each row all of b.
-        readers, depth = np.minimum(counts[:2], c.readers), k * batch
-        traffic = readers[1] * (c.reread * m * depth) + readers[0] * (c.reread * n * depth)
-        traffic += output * (m * n * batch) + (c.read - c.reread) * (m + n) * depth
-        idle = 1.0 - tiles * steps / own_steps * sms_share
-        per_row = LINE * self.cycles_per_byte
-        memory = traffic * (idle * idle * (c.idle * per_row) + per_row)
-        # A short operand crowds into few of L2's slices.
-        a_row = self.l2_row * depth
-        l2 = across * ((m + c.few_rows) * a_row) + down * ((n + c.few_rows) * a_row)
-        power = (blocks_m * blocks_n * padded_power + c.power * m * n) * (depth * self.sum_cycles)
+        reads = np.minimum(across, self._readers) * rows + np.minimum(down, self._readers) * columns
+        traffic = (reads * self._reread + (rows + columns) * self._first) * depth + write * outputs
+        all_steps = tiles * steps
+        memory = traffic * (own_steps / all_steps * self._one_busy + self._all_busy)
+        asked = across * (rows + self._few_rows) + down * (columns + self._few_rows)
 
-        fixed = ends + last * (parts + even_shares) * slot
-        fixed += np.ceil(waves / blocks_per_sm) * a_round
-        times = np.array(
-            (tensor, loads, before_last * stores, own_steps * producer, memory, l2, power, fixed)
-        )
-        cubes = times[:-1] * times[:-1] * times[:-1]
-        return np.cbrt(np.sqrt(np.add.reduce(cubes * cubes))) + fixed, times
+        limits = np.array((loop, before_last * stores, memory, asked * (k * batch * self._l2_row)))
+        fixed = ends + output * outputs + last * parts * slot
+        free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(limits))))) + fixed
+        cycles = np.maximum(free, free * self._unslowed + all_steps * energy)
+        return Prediction(cycles, limits, fixed, free)
+
+    def bound(self, counts: Counts, prediction: Prediction, plan: int) -> str:
+        """What takes one plan longest."""
+        if prediction.cycles[plan] > prediction.at_full_clock[plan]:
+            return "power"
+        loop = "an SM's loads" if self._waits_for_loads[counts.variant[plan]] else "tensor cores"
+        times = [*prediction.limits[:, plan], prediction.fixed[plan]]
+        return (loop, "an SM's stores", "memory", "L2", "fixed costs")[times.index(max(times))]
+
+
+def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
+    rate = c.wgmma + c.together * (1 - t.pingpong) + c.alone * t.alone
+    rate += t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
+    rate += c.scaling_one_band * t.block_scaled * t.one_band
+    columns = (t.width**4.0 + c.narrow**4) ** 0.25
+    return LINE * t.rows * columns * t.depth / device.flops_per_cycle * rate
+
+
+def _load_step(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
+    stage_rows = t.rows + np.ceil(t.width / t.panel) * t.panel
+    stages = np.minimum(t.ring_rows // stage_rows, t.most_stages)
+    crossed = np.minimum(t.cluster_rows, t.cluster_columns) > 1
+    latency = c.latency + c.crossed_latency * crossed + c.tall_latency * (t.rows >= 192)
+    eight = t.cluster_rows * t.cluster_columns == 8
+    by_tma = rows.sectors * (c.straddling_alone * t.alone + c.straddling_eight * eight)
+    a, b = (np.where(threads, c.thread_row, by_tma) for threads in (t.threads_a, t.threads_b))
+    return t.depth * (t.rows * a + t.width * b) + latency / stages * (1 - t.cluster_epilogue)
+
+
+def _step_energy(t: Traits, device: Device, c: Constants) -> np.ndarray:
+    """Of a whole cluster."""
+    blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
+    sums = LINE * t.rows * t.width / FULL_FLOPS_PER_CYCLE
+    asked = t.rows / t.cluster_columns + t.width / t.cluster_rows
+    a_row_deep = c.sum_energy * sums + c.a_energy * t.rows + c.l2_energy * asked
+    return a_row_deep * t.depth * blocks / device.sms
+
+
+def _start(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
+    blocks = t.cluster_rows * t.cluster_columns
+    kernel = c.launch + c.many_widths * t.many_widths + c.can_stream * t.can_stream
+    kernel += c.teams * (1 - t.alone)
+    streaming = c.reduction * (t.stream_splits > 1) + c.even_shares * t.even_shares
+    cluster = c.cluster_start * (blocks > 1) + c.straddling_start * rows.lines * (blocks < 4)
+    return kernel + streaming + cluster + c.cluster_of_eight * (blocks == 8)
 
 
 def copy_seconds(elements: int, device: Device) -> float:

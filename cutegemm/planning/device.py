@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+FULL_FLOPS_PER_CYCLE = 4096
+
 
 @dataclass(frozen=True)
 class Device:
@@ -18,7 +20,7 @@ class Device:
     @cached_property
     def flops_per_cycle(self) -> int:
         """Of one SM's tensor cores, in 16 bits. The driver does not tell that an H20's are cut."""
-        return 1024 if re.search(r"\bH20\b", self.name) else 4096
+        return 1024 if re.search(r"\bH20\b", self.name) else FULL_FLOPS_PER_CYCLE
 
 
 H100_SXM = Device("NVIDIA H100 80GB HBM3", 132, 1.98e9, 3.352e12, (132, 66, 39, 30, 22, 17, 15, 15))

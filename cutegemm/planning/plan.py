@@ -1,6 +1,6 @@
 """A choice of kernel and split, worked out for one problem on one device."""
 
-import math
+import functools
 from typing import NamedTuple
 
 from cutegemm.planning.config import MAX_CLUSTER, KernelConfig
@@ -13,7 +13,7 @@ from cutegemm.planning.schedule import (
     CachePolicies,
     Schedule,
 )
-from cutegemm.planning.spec import KernelSpec
+from cutegemm.planning.spec import KernelSpec, Signature
 
 BAND_ROWS = 2048  # a wave of 132 large tiles is then about square, which needs the fewest bytes
 
@@ -67,44 +67,42 @@ def count_sharers(shared_tiles: int, steps: int, splits: int, resident: int) -> 
 
 
 def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
-    config = choice.config
-    if choice.swapped:
-        problem = problem.swapped()
-    m, n, k = problem.m, problem.n, problem.k
-    spec, batch = KernelSpec(problem.signature(), config), problem.batch
-    width = choice.width or config.tile_n
+    config, swapped, most_parts, width = choice
+    spec, width = spec_for(problem.signature(), config, swapped), width or config.tile_n
     if width not in spec.widths:
         raise ValueError(f"{config} cannot be {width} wide: choose from {list(spec.widths)}")
-    own_columns = width // spec.signature.parts
+    m, n, k, batch = problem[:4]
+    if swapped:
+        m, n = n, m
+    groups, own_columns = spec.signature.groups, width // spec.signature.parts
     rows, columns = config.tile_m * config.cluster_m, own_columns * config.cluster_n
-    tiles, steps = (-(-m // rows), -(-n // columns)), -(-k // config.tile_k)
-    if problem.groups == "m":  # the most that any offsets can make
-        tiles, batch = (min(m // rows + batch[0], m), tiles[1]), (1, 1)
-    count = math.prod(tiles) * math.prod(batch)
+    down, across, steps = -(-m // rows), -(-n // columns), -(-k // config.tile_k)
+    if groups == "m":  # the most that any offsets can make
+        down, batch = min(m // rows + batch[0], m), (1, 1)
+    count = down * across * batch[0] * batch[1]
     resident = device.clusters[config.multicast - 1] * config.blocks_per_sm
 
     workers, splits, shared_tiles, sharers = min(count, resident), 1, 0, 0
     if config.split == "cluster":
-        workers, splits = count, max(1, min(choice.splits, steps, MAX_CLUSTER))
-    elif config.split == "stream" and choice.splits != 1 and count % resident:
-        sharers = count_sharers(count % resident, steps, choice.splits, resident)
+        workers, splits = count, max(1, min(most_parts, steps, MAX_CLUSTER))
+    elif config.split == "stream" and most_parts != 1 and count % resident:
+        sharers = count_sharers(count % resident, steps, most_parts, resident)
         workers, shared_tiles = max(workers, sharers), count % resident if sharers else 0
 
     # An operand streams when all that need a part of it read it at the same time. It should not
     # push out of L2 what is used again, and its start is worth fetching early.
     all_shared, readers = shared_tiles == count, 2 if count <= resident else 1
-    streams: tuple[bool, ...] = (
-        all_shared or (tiles[1] <= readers and m > 2 * n),
-        all_shared or (tiles[0] <= readers and n > 2 * m),
-    )
-    if problem.groups:  # they differ in size, so only the weights of very small ones surely stream
-        streams = (False, problem.groups == "m" and 4 * m <= rows * problem.batch[0], True)
-    policies = CachePolicies(*(EVICT_FIRST if stream else EVICT_NORMAL for stream in streams))
-    size, step = spec.signature.item_bytes, config.tile_k * spec.signature.item_bytes
-    a_steps = streams[0] * _prefetch_bytes(m * k * size, all_shared) // step
-    b_steps = streams[1] * _prefetch_bytes(n * k * size, all_shared) // step
+    a_streams = all_shared or (across <= readers and m > 2 * n)
+    b_streams = all_shared or (down <= readers and n > 2 * m)
+    if groups:  # they differ in size, so only the weights of very small ones surely stream
+        a_streams, b_streams = False, groups == "m" and 4 * m <= rows * problem.batch[0]
+    policy = EVICT_NORMAL, EVICT_FIRST
+    policies = CachePolicies(policy[a_streams], policy[b_streams], policy[groups is not None])
+    size = spec.signature.item_bytes
+    a_steps = a_streams and _prefetch_bytes(m * k * size, all_shared) // (config.tile_k * size)
+    b_steps = b_streams and _prefetch_bytes(n * k * size, all_shared) // (config.tile_k * size)
     schedule = Schedule.of(
-        tiles,
+        (down, across),
         batch,
         steps,
         workers,
@@ -115,10 +113,16 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         cluster=(config.cluster_m, config.cluster_n),
         splits=splits,
         shared_tiles=shared_tiles,
-        sharers=max(sharers, 1),
-        prefetch=(a_steps, b_steps),
+        sharers=sharers or 1,
+        prefetch=(int(a_steps), int(b_steps)),
     )
-    return Plan(spec, choice.swapped, schedule, policies)
+    return Plan(spec, swapped, schedule, policies)
+
+
+@functools.cache
+def spec_for(signature: Signature, config: KernelConfig, swapped: bool) -> KernelSpec:
+    """One object for all plans, since it remembers what it has worked out."""
+    return KernelSpec(signature.swapped() if swapped else signature, config)
 
 
 def _prefetch_bytes(operand_bytes: int, both_operands: bool) -> int:

@@ -1,7 +1,6 @@
 """Which kernel, which cluster and which split a problem gets."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,43 +8,57 @@ import numpy as np
 
 from cutegemm.planning import candidates
 from cutegemm.planning.config import KernelConfig
-from cutegemm.planning.cost import BOUNDS, Model
+from cutegemm.planning.cost import Model, Prediction
 from cutegemm.planning.device import Device
-from cutegemm.planning.plan import Choice
+from cutegemm.planning.plan import Choice, spec_for
 from cutegemm.planning.problem import Problem
 from cutegemm.planning.spec import KernelSpec, Signature
 from cutegemm.planning.table import table_in_use
-from cutegemm.planning.traits import Shape, Straddling, Traits
-from cutegemm.planning.widths import Widths
+from cutegemm.planning.tiling import Counts, Tiling
+from cutegemm.planning.traits import STRADDLINGS, Shape, Straddling, Traits
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
 CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-# A workspace and a second launch are not worth a smaller gain: a share, and cycles.
-WORKSPACE_MARGIN = 0.02, 600
+WORKSPACE_MARGIN = 0.015  # a smaller gain is not worth a workspace and a second launch
 
 
 class Estimate(NamedTuple):
     choice: Choice
     seconds: float
-    bound: str
 
 
 class Options(NamedTuple):
-    choices: list[Choice]
-    streams: np.ndarray  # 1 for each that needs a workspace
-    widths: Widths
-    model: Model
+    """The plans for one kind of product."""
+
+    choices: list[Choice]  # but for their widths
+    transposed: bool  # whether the tiling and the model see the product so
+    handicaps: np.ndarray
+    tiling: Tiling
+    models: dict[Straddling, Model]
+
+    def estimate(self, plan: int, counts: Counts, cycles: np.ndarray, device: Device) -> Estimate:
+        config, swapped, splits, _ = self.choices[plan]
+        width = config.narrowest and self.tiling.variants.width.item(counts.variant.item(plan))
+        choice = Choice(config, swapped != self.transposed, splits, width)
+        return Estimate(choice, cycles.item(plan) / device.clock_hz)
 
 
 def best_estimate(problem: Problem, device: Device) -> Estimate:
     """The first of `rank`."""
-    return next(_estimates(problem, device, every_kernel=False))
+    options, counts, prediction = _predict(problem, device, every_kernel=False)
+    cycles = prediction.cycles
+    return options.estimate(int((cycles * options.handicaps).argmin()), counts, cycles, device)
 
 
-def rank(problem: Problem, device: Device, every_kernel: bool = False) -> list[Estimate]:
-    """Every choice, best first. `every_kernel` looks beyond the problem's own twelve."""
-    return list(_estimates(problem, device, every_kernel))
+def rank(problem: Problem, device: Device, every_kernel: bool = False) -> dict[Estimate, str]:
+    """Every choice, best first, and what bounds it. `every_kernel` looks beyond the twelve."""
+    options, counts, prediction = _predict(problem, device, every_kernel)
+    cycles, model = prediction.cycles, options.models[Straddling.of(problem)]
+    return {
+        options.estimate(plan, counts, cycles, device): model.bound(counts, prediction, plan)
+        for plan in np.argsort(cycles * options.handicaps, kind="stable").tolist()
+    }
 
 
 def tuned_choice(problem: Problem, device: Device) -> Choice | None:
@@ -59,71 +72,45 @@ def is_transposed(signature: Signature) -> bool:
     return signature.out_major == "m"
 
 
-def _estimates(problem: Problem, device: Device, every_kernel: bool) -> Iterator[Estimate]:
-    signature = problem.signature()
-    if transposed := is_transposed(signature):
-        problem = problem.swapped()
-        signature = problem.signature()
-    kernels = candidates.list_for(problem, every_kernel)
-    choices, streams, widths, model = _options(signature, Straddling.of(problem), kernels, device)
-    shape = Shape.of(problem)
-    narrowed = widths.choose(shape)
-    cycles, times = model.cycles(shape, narrowed)
-    scores = cycles + (cycles * WORKSPACE_MARGIN[0] + WORKSPACE_MARGIN[1]) * streams
-    for _ in choices:
-        best = scores.argmin()
-        config, swapped, splits, _ = choices[best]
-        choice = Choice(
-            config,
-            swapped != transposed,
-            splits,
-            widths.width.item(narrowed[best]) if config.narrowest else 0,
-        )
-        yield Estimate(choice, cycles.item(best) / device.clock_hz, BOUNDS[times[:, best].argmax()])
-        scores[best] = np.inf
+def _predict(
+    problem: Problem, device: Device, every_kernel: bool
+) -> tuple[Options, Counts, Prediction]:
+    options = _options(problem.signature(), device, every_kernel)
+    shape = Shape.of(problem.swapped() if options.transposed else problem)
+    counts = options.tiling.count(shape)
+    return options, counts, options.models[Straddling.of(problem)].predict(shape, counts)
 
 
 @functools.cache
-def _options(signature: Signature, rows: Straddling, kernels: str, device: Device) -> Options:
-    choices, streams, widths = _plans(signature, kernels, device)
-    return Options(choices, streams, widths, Model(widths.traits, rows, device))
-
-
-@functools.cache
-def _plans(
-    signature: Signature, kernels: str, device: Device
-) -> tuple[list[Choice], np.ndarray, Widths]:
-    plans = [
-        (spec, Choice(launch, swapped, splits))
-        for spec, swapped in _kernels(signature, kernels)
-        for launch, splits in _launches(spec, device)
+def _options(signature: Signature, device: Device, tuning: bool) -> Options:
+    transposed = is_transposed(signature)
+    seen = signature.swapped() if transposed else signature
+    members = (candidates.serving(each, seen) for each in candidates.list_for(signature, tuning))
+    choices = [
+        Choice(config, swapped, splits)
+        for spec, swapped in dict.fromkeys(members)
+        if spec.misfit is None
+        for config, splits in _launches(spec, device, tuning)
     ]
-    traits = Traits.of(plans, device)
-    widths = Widths(traits, [spec.widths for spec, _ in plans])
-    return [choice for _, choice in plans], 1.0 * (traits.stream_splits > 1), widths
+    specs = [spec_for(signature, each.config, each.swapped != transposed) for each in choices]
+    traits = Traits.of(list(zip(specs, choices, strict=True)), device)
+    tiling = Tiling(traits, [spec.widths for spec in specs])
+    models = {rows: Model(tiling, rows, device) for rows in STRADDLINGS}
+    handicaps = 1 + WORKSPACE_MARGIN * (traits.stream_splits > 1)
+    return Options(choices, transposed, handicaps, tiling, models)
 
 
-def _kernels(signature: Signature, kernels: str) -> list[tuple[KernelSpec, bool]]:
-    """Those of a list that serve the signature, and whether each swaps the operands."""
-    found = []
-    for config in candidates.LISTS[kernels]:
-        for swapped in candidates.orientations(config):
-            own = signature.swapped() if swapped else signature
-            spec = KernelSpec(own, candidates.adapted(config, own))
-            if spec.misfit is None and not (swapped and spec.epilogue == "strided"):
-                found.append((spec, swapped))
-    return list(dict.fromkeys(found))
-
-
-def _launches(spec: KernelSpec, device: Device) -> list[tuple[KernelConfig, int]]:
+def _launches(spec: KernelSpec, device: Device, tuning: bool) -> list[tuple[KernelConfig, int]]:
     """The clusters and splits with which a kernel can run on the device."""
     config = spec.config
     if config.split == "cluster":
         return [(config, splits) for splits in CLUSTER_SPLITS if device.clusters[splits - 1]]
     # Stream-K: not at all, in as many equal parts of a tile as there is room for, or evenly.
+    # That last wins so seldom beside narrower tiles that only the tuner tries it.
+    streaming = (1, device.sms, 0) if tuning else (1, device.sms)
     return [
         (replace(config, cluster_m=rows, cluster_n=columns), splits)
         for rows, columns in GROUP_CLUSTERS.get(spec.signature.groups or "", CLUSTERS)
         if device.clusters[rows * columns - 1]
-        for splits in ((1, device.sms, 0) if config.split == "stream" else (1,))
+        for splits in (streaming if config.split == "stream" else (1,))
     ]

@@ -59,7 +59,6 @@ class Schedule(NamedTuple):
     sharers: Divisor
     prefetch_a: int  # steps that are called into L2 while the kernel before still runs
     prefetch_b: int
-    zigzag: int = 1
 
     @staticmethod
     def of(
@@ -81,28 +80,28 @@ class Schedule(NamedTuple):
         tiles_m, tiles_n = tiles
         band = min(band, tiles_m)
         last_band_index = (tiles_m - 1) // band
+        by = Divisor.of
         return Schedule(
-            width=width,
-            variant=variant,
-            stages=stages,
-            stages_reciprocal=-(-(2**32) // stages),
-            cluster_m=Divisor.of(cluster[0]),
-            cluster_n=cluster[1],
-            tiles_n=tiles_n,
-            per_matrix=Divisor.of(tiles_m * tiles_n),
-            per_band=Divisor.of(band * tiles_n),
-            band=Divisor.of(band),
-            last_band=Divisor.of(tiles_m - last_band_index * band),
-            last_band_index=last_band_index,
-            inner_batch=Divisor.of(batch[0]),
-            steps=Divisor.of(steps),
-            workers=Divisor.of(workers),
-            splits=Divisor.of(splits),
-            whole_tiles=tiles_m * tiles_n * batch[0] * batch[1] - shared_tiles,
-            shared_tiles=shared_tiles,
-            sharers=Divisor.of(sharers),
-            prefetch_a=prefetch[0],
-            prefetch_b=prefetch[1],
+            width,
+            variant,
+            stages,
+            -(-(2**32) // stages),
+            by(cluster[0]),
+            cluster[1],
+            tiles_n,
+            by(tiles_m * tiles_n),
+            by(band * tiles_n),
+            by(band),
+            by(tiles_m - last_band_index * band),
+            last_band_index,
+            by(batch[0]),
+            by(steps),
+            by(workers),
+            by(splits),
+            tiles_m * tiles_n * batch[0] * batch[1] - shared_tiles,
+            shared_tiles,
+            by(sharers),
+            *prefetch,
         )
 
     @property

@@ -86,13 +86,9 @@ class KernelSpec:
         return width if self.signature.b_major == "k" else (width + panel - 1) // panel * panel
 
     def stages(self, width: int) -> int:
-        config = self.config
-        if not config.narrowest:
-            return config.stages
-        rows = config.tile_m + self.stage_rows(width)
-        return min(
-            self.ring_bytes // (rows * config.tile_k * self.signature.item_bytes), MAX_STAGES
-        )
+        row_bytes = self.config.tile_k * self.signature.item_bytes
+        room = self.ring_bytes // ((self.config.tile_m + self.stage_rows(width)) * row_bytes)
+        return min(room, self.most_stages)
 
     @property
     def most_stages(self) -> int:

@@ -1,11 +1,11 @@
 """Problems and plans as the numbers that the cost model works on."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutegemm.planning.config import WGMMA_ROWS
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.problem import Operand, Problem
@@ -39,21 +39,24 @@ class Shape(NamedTuple):
 
 
 class Straddling(NamedTuple):
-    """Whether rows in memory straddle what L2 works in. For a fit, each is an array."""
+    """Whether an operand's rows straddle what L2 works in. For a fit, each is an array."""
 
-    lines: Any  # the operands' rows
+    lines: Any
     sectors: Any
-    out_sectors: Any
 
     @staticmethod
     def of(problem: Problem) -> "Straddling":
-        a, b, out = map(_row_alignment, problem[4:7])
-        return Straddling(a < LINE or b < LINE, a < SECTOR or b < SECTOR, out < SECTOR)
+        pitches = (_pitch(problem.a) | _pitch(problem.b)) * ITEM_BYTES[problem.a.dtype]
+        return Straddling(pitches % LINE > 0, pitches % SECTOR > 0)
 
 
-def _row_alignment(operand: Operand) -> int:
+STRADDLINGS = Straddling(False, False), Straddling(True, False), Straddling(True, True)
+
+
+def _pitch(operand: Operand) -> int:
+    """0 for a single row."""
     pitch = max(operand.strides[:2])
-    return LINE if pitch <= 1 else math.gcd(pitch * ITEM_BYTES[operand.dtype], LINE)
+    return pitch if pitch > 1 else 0
 
 
 class Traits(NamedTuple):
@@ -74,21 +77,20 @@ class Traits(NamedTuple):
     blocks_per_sm: Any
     alone: Any  # one consumer
     pingpong: Any
+    one_band: Any  # of 64 rows, for each consumer
     promotes: Any
-    boxes_a: Any  # that a row of the tile takes
-    boxes_b: Any
+    block_scaled: Any
     panel: Any  # b's rows are loaded in multiples of this
     threads_a: Any  # whether threads load the operand
     threads_b: Any
     cluster_epilogue: Any
     cluster_splits: Any
+    can_stream: Any
     stream_splits: Any  # the most parts of a last wave's tile
     even_shares: Any
     many_widths: Any
     activated: Any
     strided: Any
-    chunk_bytes: Any  # of a row that is stored at once
-    buffers: Any  # for such chunks
     out_bytes: Any  # for each sum
     c_bytes: Any
 
@@ -101,11 +103,6 @@ class Traits(NamedTuple):
 
 def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
     config, signature = choice.config, spec.signature
-    # An operand that is not K-major comes in boxes as narrow as its swizzle.
-    boxes_a, boxes_b = (
-        1 if major == "k" else 64 / rows
-        for major, rows in zip((signature.a_major, signature.b_major), spec.piece_rows, strict=True)
-    )
     step_bytes, out_bytes = config.tile_k * signature.item_bytes, ITEM_BYTES[signature.out_dtype]
     cluster_splits = choice.splits if config.split == "cluster" else 1
     streams = config.split == "stream" and choice.splits != 1
@@ -122,21 +119,20 @@ def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
         blocks_per_sm=config.blocks_per_sm,
         alone=config.consumers == 1,
         pingpong=config.pingpong,
+        one_band=config.consumer_rows == WGMMA_ROWS,
         promotes=signature.promotes,
-        boxes_a=boxes_a,
-        boxes_b=boxes_b,
+        block_scaled=signature.block_scaled,
         panel=spec.stage_rows(1),
         threads_a=not signature.a_aligned,
         threads_b=not signature.b_aligned,
         cluster_epilogue=config.split == "cluster",
         cluster_splits=cluster_splits,
+        can_stream=config.split == "stream",
         stream_splits=(choice.splits or device.sms) if streams else 1,
         even_shares=streams and choice.splits == 0,
         many_widths=config.narrowest > 0,
         activated=signature.activated / signature.parts,
         strided=spec.epilogue == "strided",
-        chunk_bytes=spec.chunk_n * out_bytes if spec.epilogue == "tma" else LINE,
-        buffers=spec.chunk_buffers,
         out_bytes=out_bytes * signature.outputs / signature.parts,
         c_bytes=ITEM_BYTES.get(signature.c_dtype or "", 0),
     )

@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from cutegemm.planning.candidates import LISTS, orientations
-from cutegemm.planning.plan import Choice
+from cutegemm.planning.candidates import LISTS
 from cutegemm.planning.planner import CLUSTERS
 
 
 def each_of(kernels):
-    choices = [Choice(each, swapped) for each in LISTS[kernels] for swapped in orientations(each)]
+    choices = LISTS[kernels]
     names = [f"{config}, {config.split}{', swapped' * swapped}" for config, swapped, *_ in choices]
     return pytest.mark.parametrize("kernel", choices, ids=[x.replace("×", "x") for x in names])
 

@@ -6,8 +6,8 @@ from kinds import each_of, every_kernel
 from cutegemm.jit.compiler import machine_code
 from cutegemm.jit.sass import MachineCode
 from cutegemm.kernels.activations import gelu
-from cutegemm.planning.candidates import adapted
-from cutegemm.planning.spec import KernelSpec, Signature
+from cutegemm.planning.candidates import serving
+from cutegemm.planning.spec import Signature
 
 BIAS = {"bias_dtype": "bfloat16", "bias_along_n": True}
 FP8 = "float8_e4m3fn"
@@ -37,10 +37,8 @@ def compile_and_check(kernel, signature, kind):
     """Returns whether the configuration serves the signature at all."""
     config = kernel.config
     signature = signature._replace(b_aligned=not config.thread_loads)
-    if kernel.swapped:
-        signature = signature.swapped()
-    spec = KernelSpec(signature, adapted(config, signature))
-    if spec.misfit or (kernel.swapped and spec.epilogue == "strided"):
+    spec, _ = serving(kernel, signature)
+    if spec.misfit:
         return False
     main, *others = machine_code(spec, gelu if signature.activated else None)
     assert not any(code.spills for code in (main, *others)), kind

@@ -11,8 +11,7 @@ from reference import integers, normal
 from cutegemm.calls.dispatch import prepare
 from cutegemm.calls.lowering import lower
 from cutegemm.calls.request import GEMM, Request, check_arguments
-from cutegemm.planning.candidates import adapted
-from cutegemm.planning.spec import KernelSpec
+from cutegemm.planning.candidates import serving
 
 pytestmark = pytest.mark.hopper
 
@@ -21,11 +20,12 @@ def runners(choice, request, every=True):
     """The kernel, adapted to the request, in its clusters and at its widths."""
     pad = not choice.config.thread_loads
     problem = lower(request, check_arguments(request), (pad, pad)).problem
-    signature = (problem.swapped() if choice.swapped else problem).signature()
-    spec = KernelSpec(signature, adapted(choice.config, signature))
-    if spec.misfit or (choice.swapped and spec.epilogue == "strided"):
+    spec, swapped = serving(choice, problem.signature())
+    if spec.misfit:
         pytest.skip("the planner does not offer this kernel for this kind of product")
-    for launch in launches(choice._replace(config=spec.config), spec.widths, every):
+    for launch in launches(
+        choice._replace(config=spec.config, swapped=swapped), spec.widths, every
+    ):
         yield launch, functools.partial(prepare(request, choice=launch).run, request)
 
 

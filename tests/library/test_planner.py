@@ -51,7 +51,7 @@ def test_every_problem_gets_a_plan_that_fits_its_device(case, device):
         assert schedule.workers.value * config.multicast <= device.sms
     assert schedule.sharers.value <= schedule.workers.value
     assert plan.workspace_bytes < 35e6
-    assert best_estimate(lowered.problem, device) == rank(lowered.problem, device)[0]
+    assert best_estimate(lowered.problem, device) == next(iter(rank(lowered.problem, device)))
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2304, 768), (50257, 768), (1000, 14344)])
