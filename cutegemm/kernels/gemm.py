@@ -174,12 +174,12 @@ def gemm_kernel(
                         scheduler, ScaleLoader(spec, ring, warp % 2, block_scales, sScales)
                     )
             elif warp >= producer_warp + 2:  # these are only there to give up their registers
-                ring.await_setup()
+                ring.await_setup(producer=True)
     else:
         if cutlass.const_expr(budget.moves_registers):
             cute.arch.setmaxregister_increase(budget.registers)
         multiplier = make_multiplier(scheduler, ring, stages, sScales, warp // 4 % config.team)
-        ring.await_setup()
+        ring.await_setup(producer=False)
         cute.arch.griddepcontrol_wait()  # the kernel before may still read `out`, or write `c`
         if cutlass.const_expr(config.split == "cluster"):
             roles.consume_split(scheduler, multiplier, epilogue, thread)

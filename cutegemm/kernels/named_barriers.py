@@ -8,6 +8,7 @@ from cutegemm.planning.config import WARPGROUP
 _ALL_CONSUMERS = 1
 _TURN = 2  # to 4: one for each consumer
 _ONE_CONSUMER = 5  # to 7
+_START = 8  # to 11: one for each producer warp
 
 
 def sync_consumers(consumers: int) -> None:
@@ -16,6 +17,15 @@ def sync_consumers(consumers: int) -> None:
 
 def sync_consumer(consumer: Int32) -> None:
     cute.arch.barrier(barrier_id=_ONE_CONSUMER + consumer, number_of_threads=WARPGROUP)
+
+
+def start_producer(producer: int) -> None:
+    """By one warp, which does not wait."""
+    cute.arch.barrier_arrive(barrier_id=_START + producer, number_of_threads=2 * 32)
+
+
+def await_start(producer: Int32) -> None:
+    cute.arch.barrier(barrier_id=_START + producer, number_of_threads=2 * 32)
 
 
 def await_turn(consumer: Int32) -> None:

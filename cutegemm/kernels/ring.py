@@ -12,6 +12,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32, Uint64
 from cutlass.memory import SmemAllocator
 
+from cutegemm.kernels.named_barriers import await_start, start_producer, sync_consumers
 from cutegemm.kernels.scheduler import Scheduler
 from cutegemm.planning.spec import KernelSpec
 
@@ -47,18 +48,27 @@ class Ring:
 
     @cute.jit
     def announce_setup(self) -> None:
-        """By every thread, after any barrier that it initialises."""
+        """By every thread, after any barrier that it initialises. Warp 0 has the ring's."""
         cute.arch.mbarrier_init_fence()
         if self.blocks > 1:
             cute.arch.cluster_arrive_relaxed()
+        elif cute.arch.warp_idx() == 0:
+            producers = self.spec.budget.threads // 32 - 4 * self.spec.config.consumers
+            for producer in cutlass.range_constexpr(producers):
+                start_producer(producer)
 
     @cute.jit
-    def await_setup(self) -> None:
-        """By every thread, so that none in the cluster uses a barrier before it is set up."""
+    def await_setup(self, producer: cutlass.Constexpr) -> None:
+        """By every thread, so that none in the cluster uses a barrier before it is set up.
+
+        The roles wait in different places, and a whole block's barrier must be met in one.
+        """
         if self.blocks > 1:
             cute.arch.cluster_wait()
+        elif cutlass.const_expr(producer):
+            await_start(cute.arch.warp_idx() % 4)
         else:
-            cute.arch.barrier(barrier_id=0, number_of_threads=self.spec.budget.threads)
+            sync_consumers(self.spec.config.consumers)
 
     def stage(self, position: Uint32) -> Int32:
         return Int32(position - self._lap(position) * self.stages)

@@ -33,7 +33,7 @@ def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -
             loader.prefetch(work, ahead)
         elif cutlass.const_expr(streams):
             loader.prefetch(_shared(scheduler, 0), ahead)
-    loader.ring.await_setup()
+    loader.ring.await_setup(producer=True)
     # Programmatic dependent launch: all up to here overlaps the end of the kernel before.
     cute.arch.griddepcontrol_wait()  # that kernel may still be writing our operands
     cute.arch.griddepcontrol_launch_dependents()
