@@ -27,7 +27,6 @@ class Constants(NamedTuple):
     alone: float  # with one consumer,
     promoting: float  # and when FP8 sums are promoted,
     promoting_alone: float  # which is worse with one consumer
-    scaling_one_band: float  # and for block scales, if a consumer has only 64 rows
     narrow: float  # columns, below which a wgmma waits for shared memory
     latency: float  # of a load, shared by the steps in flight;
     crossed_latency: float  # more if both operands are multicast,
@@ -44,14 +43,16 @@ class Constants(NamedTuple):
     tile: float  # between cooperative tiles,
     epilogue: float  # more for a kilo,
     c: float  # and again if it has a c
-    store: float  # a kilo, however well it is hidden
+    store: float  # a kilo, however well it is hidden,
+    tall_store: float  # and a factor on that for 192 rows
     last_epilogue: float  # a kilo
     # Memory: factors on bytes over its bandwidth
     read: float  # an operand's first reader,
     reread: float  # each further cluster that reads it,
     reread_alone: float  # more with one consumer,
     reread_short: float  # and if no side of the cluster is 4,
-    readers: float  # up to this many
+    readers: float  # up to this many;
+    reread_b: float  # a factor on those for b
     write: float  # the output,
     split_write: float  # more if tiles end within 64 bytes
     workspace: float  # stream-K's sums
@@ -60,11 +61,17 @@ class Constants(NamedTuple):
     l2_row: float  # that is asked for,
     across_lines: float  # more if it straddles lines,
     across_sectors: float  # and sectors
+    l2_b: float  # a factor for b,
+    lone_a: float  # for a if it is not multicast,
+    lone_b: float  # another for b if it is not,
+    lone_straddling_b: float  # or this one if its rows then straddle lines
     few_rows: float  # rows added to an operand's, since a short one crowds into few slices
     l2_output: float  # of the output or c, which nothing hides,
     split_output: float  # more if tiles end within a sector
     # Once in a call
     launch: float
+    last_step: float  # factor on a step of the tensor cores, since no load overlaps the last
+    swapped_terms: float  # for an activation, and for each byte of c, if the operands are swapped
     many_widths: float  # more for a tile that has them,
     teams: float  # for several consumers,
     can_stream: float  # for a kernel that can stream,
@@ -74,9 +81,7 @@ class Constants(NamedTuple):
     cluster_of_eight: float  # more if it is that large,
     straddling_start: float  # and for rows that straddle lines, in a cluster of under 4
     # At the power limit
-    unslowed: (
-        float  # factor on the time at the full clock. To this are added, shared among the SMs,
-    )
+    unslowed: float  # factor on the time at the full clock; plus, shared among the SMs,
     sum_energy: float  # a factor on the tensor cores' cycles,
     a_energy: float  # a row of a in shared memory,
     l2_energy: float  # and a row from L2
@@ -84,7 +89,6 @@ class Constants(NamedTuple):
     cluster_round: float
     cluster_block: float  # each further block that sums are read from
     cluster_kilo: float
-    later_round: float  # factor on these for the blocks of later waves
 
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.json")
@@ -132,16 +136,15 @@ class Model:
         written = t.out_bytes * (c.write + c.split_write * ends_within[1])
         by_l2 = (t.out_bytes + t.c_bytes) * (c.l2_output + c.split_output * ends_within[0])
         self._waits_for_loads = loads > tensor
-        self._by_variant = np.column_stack(
+        self._by_variant = np.array(
             [
                 (tensor**4 + loads**4) ** 0.25,
-                exposed * (1 - t.pingpong) * (1 - t.cluster_epilogue)
-                + c.later_round * a_round / t.blocks_per_sm,
-                c.store * epilogue,
+                exposed * (1 - t.pingpong) * (1 - t.cluster_epilogue),
+                c.store * epilogue * np.where(t.rows == 192, c.tall_store, 1),
                 (written + t.c_bytes) / LINE,
                 by_l2 / LINE / device.sms,
                 c.workspace * (t.stream_splits > 1) * 4096 / LINE * kilos * blocks * per_row,
-                _start(t, rows, c) + a_round + c.last_epilogue * by_team,
+                _start(t, rows, c) + c.last_step * tensor + a_round + c.last_epilogue * by_team,
                 _step_energy(t, device, c),
             ]
         )
@@ -149,27 +152,23 @@ class Model:
         t = tiling.plans
         self._share = np.where(t.even_shares, 2.0**-20, 1.0)  # of a worker: the least that counts
         self._shares = t.resident / self._share
-        self._ones, self._readers, self._few_rows, self._unslowed = (
-            np.full_like(t.rows, value) for value in (1, c.readers, c.few_rows, c.unslowed)
+        self._ones, self._readers, self._unslowed = (
+            np.full_like(t.rows, value) for value in (1, c.readers, c.unslowed)
         )
-        short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
-        self._reread = c.reread + c.reread_alone * t.alone + c.reread_short * short
-        self._first = c.read - self._reread
         self._all_busy = per_row * (1 - c.idle) * self._ones
         blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
         self._one_busy = per_row * c.idle * device.sms / blocks
-        straddling = c.across_lines * rows.lines + c.across_sectors * rows.sectors
-        self._l2_row = (c.l2_row + straddling) / device.sms
+        self._by_size = _operand_costs(t, rows, device, c)
         threads = np.maximum(t.threads_a, t.threads_b)
         self._thread_latency = c.thread_latency * threads if threads.any() else None
 
     def predict(self, shape: Shape, counts: Counts) -> Prediction:
         plans, (m, n, k, batch, _) = self._plans, shape
-        variant, rows, columns, down, across, tiles, waves, steps = counts
-        pace, between, stores, write, output, slot, ends, energy = self._by_variant.take(
-            variant, 0
-        ).T
-        depth, outputs = np.asarray(k * batch), np.asarray(m * n * batch)
+        variant, down, across, tiles, waves, steps = counts
+        fields = self._by_variant.take(variant, 1)
+        pace, between, stores, write, output, slot, ends, energy = fields
+        sizes, outputs = np.array((m * k * batch, n * k * batch, k * batch)), np.array(m * n * batch)
+        first, reread_a, reread_b, ask_a, ask_b = _weigh(self._by_size, sizes)
 
         # The busiest SM's tiles and steps.
         before_last = waves - self._ones
@@ -181,13 +180,12 @@ class Model:
             loop += np.ceil(waves / plans.blocks_per_sm) * steps * self._thread_latency
 
         # Each column of clusters reads all of a, and each row all of b.
-        reads = np.minimum(across, self._readers) * rows + np.minimum(down, self._readers) * columns
-        traffic = (reads * self._reread + (rows + columns) * self._first) * depth + write * outputs
+        traffic = first + write * outputs + np.minimum(across, self._readers) * reread_a
+        traffic += np.minimum(down, self._readers) * reread_b
         all_steps = tiles * steps
         memory = traffic * (own_steps / all_steps * self._one_busy + self._all_busy)
-        asked = across * (rows + self._few_rows) + down * (columns + self._few_rows)
 
-        limits = np.array((loop, before_last * stores, memory, asked * (k * batch * self._l2_row)))
+        limits = np.array((loop, before_last * stores, memory, across * ask_a + down * ask_b))
         fixed = ends + output * outputs + last * parts * slot
         free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(limits))))) + fixed
         cycles = np.maximum(free, free * self._unslowed + all_steps * energy)
@@ -202,10 +200,35 @@ class Model:
         return (loop, "an SM's stores", "memory", "L2", "fixed costs")[times.index(max(times))]
 
 
+def _operand_costs(t: Traits, rows: Straddling, device: Device, c: Constants) -> np.ndarray:
+    """Five costs for each plan, as factors on the rows of the shape's a, of its b, and of its K.
+
+    They are the memory's traffic at the first reading, the same for each reader of a and of b, and
+    L2's cycles for each reader of a and of b.
+    """
+    swapped, other, none = t.swapped, 1 - t.swapped, np.zeros_like(t.swapped)
+    a, b, depth = np.array([(other, swapped, none), (swapped, other, none), (none, none, 1 + none)])
+    short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
+    reread = c.reread + c.reread_alone * t.alone + c.reread_short * short
+    reread_a, reread_b = reread * a, reread * c.reread_b * b
+
+    ask = (c.l2_row + c.across_lines * rows.lines + c.across_sectors * rows.sectors) / device.sms
+    lone_b = np.where(rows.lines, c.lone_straddling_b, c.lone_b)
+    ask_a = ask * np.where(t.cluster_columns == 1, c.lone_a, 1) * (a + c.few_rows * depth)
+    ask_b = ask * np.where(t.cluster_rows == 1, lone_b, 1) * c.l2_b * (b + c.few_rows * depth)
+    return np.stack([c.read * (a + b) - reread_a - reread_b, reread_a, reread_b, ask_a, ask_b], 1)
+
+
+def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """By one shape's sizes or, for a fit, by each plan's own."""
+    if sizes.ndim > 1:
+        return np.einsum("sp,scp->cp", sizes, costs)
+    return sizes.dot(costs.reshape(3, -1)).reshape(5, -1)
+
+
 def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
     rate = c.wgmma + c.together * (1 - t.pingpong) + c.alone * t.alone
     rate += t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
-    rate += c.scaling_one_band * t.block_scaled * t.one_band
     columns = (t.width**4.0 + c.narrow**4) ** 0.25
     return LINE * t.rows * columns * t.depth / device.flops_per_cycle * rate
 
@@ -233,7 +256,7 @@ def _step_energy(t: Traits, device: Device, c: Constants) -> np.ndarray:
 def _start(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
     blocks = t.cluster_rows * t.cluster_columns
     kernel = c.launch + c.many_widths * t.many_widths + c.can_stream * t.can_stream
-    kernel += c.teams * (1 - t.alone)
+    kernel += c.teams * (1 - t.alone) + c.swapped_terms * t.swapped * (t.c_bytes + t.activated)
     streaming = c.reduction * (t.stream_splits > 1) + c.even_shares * t.even_shares
     cluster = c.cluster_start * (blocks > 1) + c.straddling_start * rows.lines * (blocks < 4)
     return kernel + streaming + cluster + c.cluster_of_eight * (blocks == 8)

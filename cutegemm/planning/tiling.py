@@ -12,8 +12,6 @@ class Counts(NamedTuple):
     """An array of each, for many plans. A tile here is a whole cluster's."""
 
     variant: np.ndarray  # the plan at its chosen width, as an index into `Tiling.variants`
-    rows: np.ndarray  # of the product, as the kernel sees it
-    columns: np.ndarray
     down: np.ndarray  # tiles, in one matrix
     across: np.ndarray
     tiles: np.ndarray  # in all of them
@@ -67,4 +65,4 @@ class Tiling:
         width = np.maximum(np.ceil(slices / room), self._fewest)
         across = np.ceil(slices / width)
         variant = (width + self._offset).astype(np.intp)
-        return Counts(variant, sizes[0], sizes[1], down, across, all_down * across, waves, steps)
+        return Counts(variant, down, across, all_down * across, waves, steps)

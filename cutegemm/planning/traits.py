@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutegemm.planning.config import WGMMA_ROWS
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.problem import Operand, Problem
@@ -77,9 +76,7 @@ class Traits(NamedTuple):
     blocks_per_sm: Any
     alone: Any  # one consumer
     pingpong: Any
-    one_band: Any  # of 64 rows, for each consumer
     promotes: Any
-    block_scaled: Any
     panel: Any  # b's rows are loaded in multiples of this
     threads_a: Any  # whether threads load the operand
     threads_b: Any
@@ -119,9 +116,7 @@ def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
         blocks_per_sm=config.blocks_per_sm,
         alone=config.consumers == 1,
         pingpong=config.pingpong,
-        one_band=config.consumer_rows == WGMMA_ROWS,
         promotes=signature.promotes,
-        block_scaled=signature.block_scaled,
         panel=spec.stage_rows(1),
         threads_a=not signature.a_aligned,
         threads_b=not signature.b_aligned,
