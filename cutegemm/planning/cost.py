@@ -136,7 +136,7 @@ class Model:
         written = t.out_bytes * (c.write + c.split_write * ends_within[1])
         by_l2 = (t.out_bytes + t.c_bytes) * (c.l2_output + c.split_output * ends_within[0])
         self._waits_for_loads = loads > tensor
-        self._by_variant = np.array(
+        self._by_variant = np.column_stack(
             [
                 (tensor**4 + loads**4) ** 0.25,
                 exposed * (1 - t.pingpong) * (1 - t.cluster_epilogue),
@@ -150,8 +150,7 @@ class Model:
         )
 
         t = tiling.plans
-        self._share = np.where(t.even_shares, 2.0**-20, 1.0)  # of a worker: the least that counts
-        self._shares = t.resident / self._share
+        self._whole_shares = t.even_shares == 0 if t.even_shares.any() else True
         self._ones, self._readers, self._unslowed = (
             np.full_like(t.rows, value) for value in (1, c.readers, c.unslowed)
         )
@@ -165,15 +164,19 @@ class Model:
     def predict(self, shape: Shape, counts: Counts) -> Prediction:
         plans, (m, n, k, batch, _) = self._plans, shape
         variant, down, across, tiles, waves, steps = counts
-        fields = self._by_variant.take(variant, 1)
+        fields = self._by_variant.take(variant, 0).T
         pace, between, stores, write, output, slot, ends, energy = fields
-        sizes, outputs = np.array((m * k * batch, n * k * batch, k * batch)), np.array(m * n * batch)
+        sizes, outputs = (
+            np.array((m * k * batch, n * k * batch, k * batch)),
+            np.array(m * n * batch),
+        )
         first, reread_a, reread_b, ask_a, ask_b = _weigh(self._by_size, sizes)
 
         # The busiest SM's tiles and steps.
         before_last = waves - self._ones
         last = tiles - before_last * plans.resident
-        parts = np.minimum(np.floor(self._shares / last) * self._share, plans.stream_splits)
+        parts = np.minimum(plans.resident / last, plans.stream_splits)
+        np.floor(parts, parts, where=self._whole_shares)
         own_steps = before_last * steps + np.ceil(steps / parts)
         loop = own_steps * pace + before_last * between
         if self._thread_latency is not None:
@@ -216,14 +219,13 @@ def _operand_costs(t: Traits, rows: Straddling, device: Device, c: Constants) ->
     lone_b = np.where(rows.lines, c.lone_straddling_b, c.lone_b)
     ask_a = ask * np.where(t.cluster_columns == 1, c.lone_a, 1) * (a + c.few_rows * depth)
     ask_b = ask * np.where(t.cluster_rows == 1, lone_b, 1) * c.l2_b * (b + c.few_rows * depth)
-    return np.stack([c.read * (a + b) - reread_a - reread_b, reread_a, reread_b, ask_a, ask_b], 1)
+    return np.hstack([c.read * (a + b) - reread_a - reread_b, reread_a, reread_b, ask_a, ask_b])
 
 
 def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """By one shape's sizes or, for a fit, by each plan's own."""
-    if sizes.ndim > 1:
-        return np.einsum("sp,scp->cp", sizes, costs)
-    return sizes.dot(costs.reshape(3, -1)).reshape(5, -1)
+    weighed = sizes.dot(costs) if sizes.ndim == 1 else (np.tile(sizes, 5) * costs).sum(0)
+    return weighed.reshape(5, -1)
 
 
 def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
