@@ -43,9 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
         "workspace": f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none",
     }
     table = Table("candidate", "predicted µs", "TFLOP/s", "bound by", box=box.SIMPLE_HEAD)
-    for estimate, bound in list(rank(problem, device).items())[: 1 + RUNNERS_UP]:
+    listed = set()  # a tile of many widths can come out the same as a tile of one
+    for estimate, bound in rank(problem, device).items():
+        candidate = str(make_plan(problem, estimate.choice, device))
+        if candidate in listed or len(listed) > RUNNERS_UP:
+            continue
+        listed.add(candidate)
         table.add_row(
-            str(make_plan(problem, estimate.choice, device)),
+            candidate,
             f"{estimate.seconds * 1e6:.1f}",
             f"{case.flops / estimate.seconds / 1e12:.0f}",
             bound,

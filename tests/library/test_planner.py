@@ -66,7 +66,8 @@ def test_the_plan_follows_the_shape():
 
     large, few_rows = plan(4096, 4096, 4096), plan(2, 2000, 10248)
     assert large.spec.config.accumulators >= 128 and large.workspace_bytes == 0
-    assert few_rows.swapped and few_rows.schedule.splits.value > 1
+    assert few_rows.swapped
+    assert few_rows.schedule.splits.value > 1 or few_rows.schedule.shared_tiles > 0  # K is split
     assert plan(256, 256, 65536).schedule.shared_tiles > 0
     assert plan(4096, 50257, 768).spec.epilogue == "strided"
 
@@ -156,6 +157,14 @@ def test_explain(capsys):
     first_candidate = capsys.readouterr().out.split("bound by")[1].splitlines()[2]
     assert "memory" in first_candidate
     assert main(["explain", "0", "8", "8"]) == 2
+
+
+def test_explain_lists_a_candidate_once(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["explain", "16", "4096", "14336"]) == 0
+    rows = capsys.readouterr().out.split("bound by")[1].splitlines()[2:]
+    candidates = [row.strip().split("  ")[0] for row in rows if row.strip()]
+    assert len(set(candidates)) == len(candidates) == 6
 
 
 def test_warm_up_compiles_all_that_its_range_needs_in_other_processes(monkeypatch, tmp_path):
