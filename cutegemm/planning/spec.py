@@ -57,6 +57,9 @@ class KernelSpec:
             return "too few registers are left beside the sums"
         if signature.outputs == 3 and self.spare_registers < 64:
             return "too few registers are left for three outputs"
+        every_term = signature.row_scaled and signature.bias_along_n and signature.c_dtype
+        if every_term and config.narrowest and config.consumers == 3 and self.spare_registers <= 64:
+            return "three consumers have too few registers for scales, a bias and c at once"
         spare = self.budget.registers - config.accumulators
         if self.epilogue == "strided" and spare < (
             96 if signature.gathers or signature.gated else 48

@@ -26,6 +26,7 @@ SIGNATURES = {
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),
     "kept": Signature(activated=True, keeps=True, **BIAS),
     "int8": Signature("int8", c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
+    "fp8": Signature(FP8, c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
 }
 PROMOTED = {
     "rows": Signature(FP8, promotes=True, activated=True, **ROWS, **BIAS),
