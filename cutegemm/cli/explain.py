@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         "workspace": f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none",
     }
     table = Table("candidate", "predicted µs", "TFLOP/s", "bound by", box=box.SIMPLE_HEAD)
-    listed = set()  # a tile of many widths can come out the same as a tile of one
+    listed: set[str] = set()  # a tile of many widths can come out the same as a tile of one
     for estimate, bound in rank(problem, device).items():
         candidate = str(make_plan(problem, estimate.choice, device))
         if candidate in listed or len(listed) > RUNNERS_UP:
