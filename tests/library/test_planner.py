@@ -1,4 +1,4 @@
-"""Plans, the cost model and warm_up. None of it needs a GPU."""
+"""Plans and the cost model. None of it needs a GPU."""
 
 import itertools
 import json
@@ -10,15 +10,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import meta
 
-from cutegemm import warm_up
 from cutegemm.bench.calibrate import VERSION, Measurements, judge
 from cutegemm.bench.case import LAYOUTS, Case
 from cutegemm.bench.choices import decision_for
-from cutegemm.calls import preview
 from cutegemm.cli import main
-from cutegemm.jit import cache, compiler
 from cutegemm.planning.device import H100_SXM, Device
 from cutegemm.planning.plan import make_plan
 from cutegemm.planning.planner import best_estimate, rank
@@ -165,31 +161,3 @@ def test_explain_lists_a_candidate_once(capsys, monkeypatch):
     rows = capsys.readouterr().out.split("bound by")[1].splitlines()[2:]
     candidates = [row.strip().split("  ")[0] for row in rows if row.strip()]
     assert len(set(candidates)) == len(candidates) == 6
-
-
-def test_warm_up_compiles_all_that_its_range_needs_in_other_processes(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "_loaded", {})
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(compiler, "compile_kernel", lambda *_: pytest.fail("compiled here"))
-    weight, rows = meta(4096, 1024), (0, 1, 16, 4096)
-    count = warm_up([weight, weight], rows, bias=True)
-    specs = {preview(meta(m, 1024), weight.T, bias=meta(4096)).plan.spec.kernel for m in rows[1:]}
-    assert count == len(specs) > 1
-    assert all(cache.is_stored(cache.entry_path(spec, None)) for spec in specs)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"weights": meta(8)}, "no matrix"),
-        ({"weights": meta(8, 8).float()}, "float32"),
-        ({"rows": 1.5}, "rows is 1.5"),
-        ({"rows": [-1]}, "not negative"),
-        ({"bias": meta(8)}, "bias is a Tensor: pass True"),
-        ({"activation": "tanh"}, "unknown"),
-    ],
-)
-def test_warm_up_refuses(arguments, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        warm_up(**{"weights": meta(8, 8), "rows": 4, **arguments})
