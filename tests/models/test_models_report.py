@@ -20,7 +20,7 @@ def without_gpu(monkeypatch):
 
 def made_up():
     kernels = [
-        Kernel("ours", OUR_GEMM, 4, 0.005),
+        Kernel("ours", OUR_GEMM, 4, 0.005, [0.001, 0.002, 0.0005, 0.0015]),
         Kernel("norm", OTHER, 2, 0.002),
         Kernel("stray", CUBLAS, 1, 0.001),
     ]
@@ -79,7 +79,17 @@ def test_one_disturbed_step_does_not_move_the_profile():
 def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
     step = [Launch("norm", 0, 2), Launch("gemv", 1, 7), Launch("norm", 8, 9)]
     later = [Launch(name, start + 20, end + 20) for name, start, end in step]
-    assert tally(later + step, 2) == [Kernel("gemv", CUBLAS, 1, 5), Kernel("norm", OTHER, 2, 3)]
+    assert tally(later + step, 2) == [
+        Kernel("gemv", CUBLAS, 1, 5, [5]),
+        Kernel("norm", OTHER, 2, 3),
+    ]
+
+
+def test_the_launches_of_one_gemm_are_told_apart_by_their_order():
+    lengths = [1, 7, 3, 1, 9, 3, 40, 8, 3]
+    launches = [Launch("gemm", 50 * i, 50 * i + length) for i, length in enumerate(lengths)]
+    assert tally(launches, 3)[0].each == [1, 8, 3]
+    assert tally(launches[1:], 3)[0].each is None
 
 
 @pytest.mark.parametrize(
@@ -112,6 +122,16 @@ def test_show_takes_names_and_lists_kernels(stored, capsys):
     assert bench("bert", "--kernels", "--show", stored) == 0
     shown = " ".join(capsys.readouterr().out.split())
     assert "norm the rest 2 2.000" in shown and "curve" not in shown
+    assert "ours our GEMMs 4 5.000 1000.0 2000.0 500.0 1500.0" in shown
+
+
+def test_a_run_stored_without_each_launch_opens(stored):
+    document = json.loads(stored.read_text(encoding="utf-8"))
+    for kernel in document["models"]["bert"][0]["outcomes"][OURS]["kernels"]:
+        del kernel["each"]
+    stored.write_text(json.dumps(document))
+    kernels = load(stored).models["bert"][0].outcomes[OURS].kernels
+    assert kernels[0] == Kernel("ours", OUR_GEMM, 4, 0.005)
 
 
 @pytest.mark.parametrize(

@@ -53,5 +53,8 @@ def tally(launches: Sequence[Launch], steps: int) -> list[Kernel]:
     for (name, kind), each in times.items():
         count = math.ceil(len(each) / steps)
         seconds = statistics.median(sum(each[i : i + count]) for i in range(0, len(each), count))
-        kernels.append(Kernel(name, kind, count, round(seconds, 9)))
+        by_launch = None
+        if kind in (OUR_GEMM, CUBLAS, TRITON_GEMM) and len(each) == count * steps:  # none is lost
+            by_launch = [round(statistics.median(each[i::count]), 9) for i in range(count)]
+        kernels.append(Kernel(name, kind, count, round(seconds, 9), by_launch))
     return sorted(kernels, key=lambda kernel: -kernel.seconds)

@@ -15,6 +15,7 @@ class Kernel:
     kind: str
     launches: int  # in a step
     seconds: float  # of all of them
+    each: list[float] | None = None  # a GEMM's launches in order, since one serves many layers
 
 
 @dataclass

@@ -12,6 +12,8 @@ from cutegemm.bench.models.results import Curve, Outcome, Row
 from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, INDUCTOR, OURS, OURS_FP8
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 
+FIRST_LAUNCHES = 8  # of a GEMM: two layers' worth, in a transformer
+
 
 def heading(environment: Mapping[str, str]) -> Text:
     return Text(
@@ -111,9 +113,10 @@ def _profile_table(model: str, rows: Sequence[Row]) -> Table:
 
 
 def _kernel_table(title: str, outcome: Outcome) -> Table:
-    table = new_table(title, "kernel", "kind", "launches", "ms")
+    table = new_table(title, "kernel", "kind", "launches", "ms", "first launches, µs")
     for kernel in outcome.kernels or ():
+        first = " ".join(f"{1e6 * seconds:.1f}" for seconds in (kernel.each or [])[:FIRST_LAUNCHES])
         table.add_row(
-            Text(kernel.name), Text(kernel.kind), str(kernel.launches), _ms(kernel.seconds)
+            Text(kernel.name), Text(kernel.kind), str(kernel.launches), _ms(kernel.seconds), first
         )
     return table
