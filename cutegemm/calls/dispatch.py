@@ -70,7 +70,8 @@ def forget_calls() -> None:
     _prepared.clear()
 
 
-def _form_of(x: torch.Tensor) -> tuple:
+def form_of(x: torch.Tensor) -> tuple:
+    """All that a plan depends on in a tensor."""
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_ALIGNMENT
 
 
@@ -84,15 +85,15 @@ def dispatch(request: Request, alpha: float = 1.0, beta: float = 1.0) -> list[to
     try:
         key = (
             form.call,
-            _form_of(a),
-            _form_of(b),
-            bias is None or _form_of(bias),
-            c is None or _form_of(c),
-            out is None or _form_of(out),
-            up is None or _form_of(up),
-            scale_a is None or _form_of(scale_a),
-            scale_b is None or _form_of(scale_b),
-            offs is None or _form_of(offs),
+            form_of(a),
+            form_of(b),
+            bias is None or form_of(bias),
+            c is None or form_of(c),
+            out is None or form_of(out),
+            up is None or form_of(up),
+            scale_a is None or form_of(scale_a),
+            scale_b is None or form_of(scale_b),
+            offs is None or form_of(offs),
             activation,
             out_dtype,
             beta == 0,

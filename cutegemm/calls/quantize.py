@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import tvm_ffi
 
-from cutegemm.calls.dispatch import MAX_REMEMBERED
+from cutegemm.calls.dispatch import MAX_REMEMBERED, form_of
 from cutegemm.calls.launch import allocate
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.cache import load_kernel
@@ -47,7 +47,7 @@ def quantize(
             "128x128" elements of the last two dimensions.
     """
     try:
-        key = x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_ALIGNMENT, dtype, recipe
+        key = form_of(x), dtype, recipe
         launcher = _launchers.get(key)
     except (AttributeError, RuntimeError, TypeError):  # the checks will say which argument it was
         check_quantize(x, dtype, recipe)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cutegemm.calls.decision import decide
+from cutegemm.calls.dispatch import form_of
 from cutegemm.calls.quantize import DTYPES, empty_quantized, lower_quantize
 from cutegemm.calls.request import (
     GATED,
@@ -59,7 +60,7 @@ def warm_up(
     function = resolve_activation(activation)
 
     products, quantizers = [], []
-    distinct = {(w.shape, w.stride(), w.dtype, w.device, w.data_ptr() % 16): w for w in weights}
+    distinct = {form_of(weight): weight for weight in weights}
     for weight in distinct.values():
         device = local_device(weight.device.index)
         for m in counts:
