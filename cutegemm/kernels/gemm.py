@@ -14,7 +14,7 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels import groups, roles, stream_k
-from cutegemm.kernels.activations import Activation
+from cutegemm.kernels.activations import ACTIVATIONS, Activation
 from cutegemm.kernels.any_width import AnyWidthMultiplier
 from cutegemm.kernels.arguments import Addresses, Geometry, Tensors
 from cutegemm.kernels.block_scales import ScaleLoader, allocate_scales
@@ -84,6 +84,7 @@ class Gemm:
 
         if cutlass.const_expr(spec.signature.groups is not None):
             groups.launch_listing(spec, offsets, geometry, tensors.outs[0], workspace, stream)
+        gemm_kernel.set_name_prefix(kernel_name(spec, self.activation))
         gemm_kernel(
             spec,
             self.activation,
@@ -121,6 +122,23 @@ class Gemm:
             )
             for x, parts in enumerate((tensors.a, tensors.b))
         )
+
+
+def kernel_name(spec: KernelSpec, activation: Activation | None) -> str:
+    """For profilers. The DSL's own name is cut off before it tells one tile from another."""
+    config, signature = spec.config, spec.signature
+    words = (
+        f"cutegemm_{config.tile_m}x{config.tile_n}",
+        "pingpong" * config.pingpong,
+        "swapped" * (signature.out_major == "m"),
+        signature.dtype,
+        "grouped" * bool(signature.groups),
+        "bias" * bool(signature.bias_dtype),
+        "c" * bool(signature.c_dtype),
+        "gated" * signature.gated,
+        activation and (activation.__name__ if activation in ACTIVATIONS.values() else "custom"),
+    )
+    return "_".join(filter(None, words))
 
 
 @cute.kernel

@@ -44,6 +44,8 @@ def compile_and_check(kernel, signature, kind):
     main, *others = machine_code(spec, gelu if signature.activated else None)
     assert not any(code.spills for code in (main, *others)), kind
     assert not main.wgmma_serialised, kind
+    assert main.name.startswith(f"cutegemm_{config.tile_m}x{spec.config.tile_n}_")
+    assert ("_gelu_" in main.name) == signature.activated, kind
     wgmma = {"int8": "IGMMA", FP8: "QGMMA"}.get(signature.dtype, "HGMMA")
     assert main.count(wgmma) and main.count("UTMALDG"), kind
     assert bool(main.count("UTMASTG")) == (spec.epilogue == "tma"), kind

@@ -57,7 +57,7 @@ def bench(*arguments):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("kernel_cutlass_gemm_kernel_KernelSpecsignatureSignaturedtypebfloat16", OUR_GEMM),
+        ("cutegemm_128x256_bfloat16_kernel_cutlass_gemm_kernel_KernelSpecsignature", OUR_GEMM),
         ("kernel_cutlass_reduce_partials_KernelSpecsignatureSignaturedtypebfloat16", OUR_GEMM),
         ("nvjet_sm90_tst_96x128_64x7_2x1_v_bz_bias_TNN", CUBLAS),
         ("void cublasLt::splitKreduce_kernel<32, 16, int, float, __nv_bfloat16>", CUBLAS),

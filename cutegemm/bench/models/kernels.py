@@ -17,7 +17,7 @@ NAME_LENGTH = 72
 _PATTERNS = (
     (TRITON_GEMM, "^triton_tem_"),
     (OTHER, "^triton_"),
-    (OUR_GEMM, "^kernel_cutlass_.*(gemm_kernel|reduce_partials)"),
+    (OUR_GEMM, "^cutegemm_|^kernel_cutlass_reduce_partials"),
     (OTHER, "^kernel_cutlass_"),
     (ATTENTION, "flash|fmha|sdpa|cudnn"),
     (CUBLAS, "nvjet|cublas|xmma|gemm|gemv|cutlass::Kernel|splitKreduce"),
