@@ -42,16 +42,23 @@ def for_16_bits(activation: Activation) -> Activation:
     """The form for a result that is rounded to 16 bits.
 
     The hardware's tanh is one special instruction where an exponential and a reciprocal are two,
-    and they are what an epilogue waits for. It errs by up to 8e-6, and so these by 4e-6 |x|.
+    and they are what an epilogue waits for. It errs by up to 8e-6, which adds 4e-6 |x| to these.
     """
-    if activation is gelu_tanh:
-        return _gelu_by_tanh
-    return _silu_by_tanh if activation is silu else activation
+    by_tanh = {gelu: _gelu_by_tanh, gelu_tanh: _gelu_tanh_by_tanh, silu: _silu_by_tanh}
+    return next((form for exact, form in by_tanh.items() if activation is exact), activation)
+
+
+def _gelu_tanh_by_tanh(x: Float32) -> Float32:
+    scale, half = math.sqrt(2 / math.pi), 0.5 * x
+    return half + half * cute.math.tanh(x * (scale + 0.044715 * scale * (x * x)), fastmath=True)
 
 
 def _gelu_by_tanh(x: Float32) -> Float32:
-    scale, half = math.sqrt(2 / math.pi), 0.5 * x
-    return half + half * cute.math.tanh(x * (scale + 0.044715 * scale * (x * x)), fastmath=True)
+    """The polynomial is a minimax fit, which makes (1 + tanh) / 2 err from Φ by at most 1.5e-6."""
+    square, half, series = x * x, 0.5 * x, Float32(1.42507643e-06)
+    for coefficient in (-3.66945597e-05, -8.78214136e-05, 0.0363922787, 0.797869715):
+        series = series * square + coefficient
+    return half + half * cute.math.tanh(x * series, fastmath=True)
 
 
 def _silu_by_tanh(x: Float32) -> Float32:

@@ -30,6 +30,7 @@ PTX_TYPES = {
 }
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 PATIENCE = 10_000_000  # nanoseconds for which a waiting warp may sleep
+FREED_SUMS = 32  # clearing more would keep the tensor cores waiting
 UNIT = 16  # a descriptor counts in this many bytes
 
 
@@ -52,9 +53,9 @@ class AnyWidthMultiplier(Multiplier):
 
     def begin(self, position: Uint32) -> None:
         """The compiler cannot tell that the first step overwrites the sums, and so would keep their
-        registers from the epilogue. Ping-pong, which is short of them, has time to clear them."""
+        registers from the epilogue. Ping-pong is short of them, and frees a chunk's worth."""
         if self.spec.config.pingpong:
-            self.acc.fill(0)
+            cute.make_tensor(self.acc.iterator, FREED_SUMS).fill(0)
 
     @cute.jit
     def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:

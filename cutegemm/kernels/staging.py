@@ -16,7 +16,7 @@ from cutlass.cute.nvgpu import warp
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.arguments import DTYPES, Tensors
-from cutegemm.kernels.chunks import Chunks
+from cutegemm.kernels.chunks import Chunk, Chunks, as_index
 from cutegemm.kernels.named_barriers import sync_consumer
 from cutegemm.kernels.scheduler import Work
 from cutegemm.kernels.tma import Boxes, Origin, Panels, Slot, TensorMap
@@ -97,13 +97,13 @@ class Staging:
                 for buffer in range(self.spec.chunk_buffers):
                     cute.arch.mbarrier_init(self._barrier(buffer), 1)
 
-    def has(self, chunk: int) -> cutlass.Boolean | bool:
+    def has(self, chunk: Chunk) -> cutlass.Boolean | bool:
         """Whether the tile is wide enough for any of the chunk."""
         column = self.chunks.corner(chunk)[1]
-        return True if column < self.spec.widths.start else column < self.width
+        return self._surely_has(column + 1) or column < self.width
 
-    def store(self, values: cute.Tensor, work: Work, chunk: int, output: int = 0) -> None:
-        buffer = (chunk * len(self.outs) + output) % self.spec.chunk_buffers
+    def store(self, values: cute.Tensor, work: Work, chunk: Chunk, output: int = 0) -> None:
+        buffer = as_index((chunk * len(self.outs) + output) % self.spec.chunk_buffers)
         copy = self._copy(warp.StMatrix8x8x16bOp)
         lane = copy.get_slice(cute.arch.lane_idx())
         cute.copy(copy, lane.retile(values), lane.partition_D(self.sChunk[None, None, buffer]))
@@ -111,7 +111,7 @@ class Staging:
         self._sync()  # the chunk does not leave before every lane has written its part
         origin = self._origin(work, chunk)
         with cute.arch.elect_one():
-            if self.chunks.corner(chunk)[1] + self.spec.chunk_n <= self.spec.widths.start:
+            if self._surely_has(self.chunks.corner(chunk)[1] + self.spec.chunk_n):
                 self.outs[output].store(Slot(buffer), origin)
             else:
                 self._store_within(work.left + self.width, output, Slot(buffer), origin)
@@ -167,7 +167,12 @@ class Staging:
         if at.column < end if cutlass.const_expr(_transposes(self.spec)) else True:
             boxes.store(slot, at, (at.column + boxes.panels.shape[1] > end, self.ends[output]))
 
-    def _origin(self, work: Work, chunk: int) -> Origin:
+    def _surely_has(self, columns: Int32 | int) -> bool:
+        """Whether that is known without asking the launch."""
+        narrowest = self.spec.widths.start
+        return isinstance(self.width, int) or (isinstance(columns, int) and columns <= narrowest)
+
+    def _origin(self, work: Work, chunk: Chunk) -> Origin:
         origin = self.chunks.origin(work, chunk)
         shift = self.chunks.warp_index % 4 * WARP_ROWS if _transposes(self.spec) else 0
         return origin._replace(row=origin.row - shift, column=origin.column + shift)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Uint32
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.arguments import sum_type
@@ -45,7 +45,7 @@ class StridedEpilogue:
     def finish(self, work: Work, acc: cute.Tensor, done: Int32) -> None:
         # A real loop, to keep the code small. Only the choice of registers has to be unrolled.
         for chunk in cutlass.range(self.spec.chunks, unroll=1):
-            top, left, *_ = self.chunks.origin(work, chunk)
+            top, left, *_ = self.chunks.origin(work, Uint32(chunk))
             if left < work.right:
                 for candidate in cutlass.range_constexpr(self.spec.chunks):
                     if chunk == candidate:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Uint32
 from cutlass.memory import SmemAllocator
 
-from cutegemm.kernels.chunks import Chunks
+from cutegemm.kernels.chunks import Chunk, Chunks
 from cutegemm.kernels.fusion import Addends, Fusion
 from cutegemm.kernels.named_barriers import sync_consumer
 from cutegemm.kernels.scheduler import Work
@@ -64,22 +64,13 @@ class TmaEpilogue:
     @cute.jit
     def finish(self, work: Work, acc: cute.Tensor, done: Int32) -> None:
         """`done` counts the tiles that this warp has finished before."""
-        count, buffers, staging = self.spec.chunks, self.spec.chunk_buffers, self.staging
         self._share_vectors()
-        for chunk in cutlass.range_constexpr(count):
-            if staging.has(chunk):
+        if cutlass.const_expr(self.spec.loops_over_chunks):
+            for chunk in cutlass.range(self.spec.chunks, unroll=1):
+                self._finish_chunk(work, acc, Uint32(chunk), done)
+        else:
+            for chunk in cutlass.range_constexpr(self.spec.chunks):
                 self._finish_chunk(work, acc, chunk, done)
-            else:
-                staging.skip()
-            # Refill the buffer of the chunk before, whose store has had some time to read it.
-            lag = min(1, buffers - 1)
-            later = chunk - lag + buffers
-            if cutlass.const_expr(staging.c is not None and buffers <= later < count):
-                if staging.has(later):
-                    staging.wait_for_stores(pending=lag)
-                    staging.load_c(work, later)
-                else:
-                    staging.skip_c(later)
 
     @cute.jit
     def flush(self, work: Work) -> None:
@@ -99,19 +90,42 @@ class TmaEpilogue:
         """Keeps the block, and its shared memory, alive until the last store has read it."""
         self.staging.wait_for_stores(pending=0)
 
-    def _finish_chunk(self, work: Work, acc: cute.Tensor, chunk: int, done: Int32) -> None:
+    @cute.jit
+    def _finish_chunk(self, work: Work, acc: cute.Tensor, chunk: Chunk, done: Int32) -> None:
         count, buffers, staging = self.spec.chunks, self.spec.chunk_buffers, self.staging
+        if staging.has(chunk):
+            self._send(self._results(acc, chunk, done), work, chunk)
+        else:
+            staging.skip()
+        # Refill the buffer of the chunk before, whose store has had some time to read it.
+        lag = min(1, buffers - 1)
+        later = chunk - lag + buffers
+        if cutlass.const_expr(staging.c is not None and buffers <= later < count):
+            if staging.has(later):
+                staging.wait_for_stores(pending=lag)
+                staging.load_c(work, later)
+            else:
+                staging.skip_c(later)
+
+    def _results(self, acc: cute.Tensor, chunk: Chunk, done: Int32) -> list[cute.Tensor]:
+        sums = self.chunks.sums(acc, chunk)
         vectors = (vector and vector.read(chunk) for vector in self.vectors)
-        addends = Addends(staging.read_c(chunk, done), *vectors)
-        values = self.fusion.apply(self.chunks.sums(acc, chunk), addends)
-        if chunk >= count - self.spec.held_chunks:
-            self.chunks.nth(self.held, count - 1 - chunk).store(values[0].load())
-            return
-        for output, fragment in enumerate(values):
-            turn = chunk * len(values) + output
-            if staging.c is None and (turn == 0 or turn >= buffers):
-                staging.wait_for_stores(pending=buffers - 1 if turn else 0)
-            staging.store(fragment, work, chunk, output)
+        return self.fusion.apply(sums, Addends(self.staging.read_c(chunk, done), *vectors))
+
+    @cute.jit
+    def _send(self, values: list, work: Work, chunk: Chunk) -> None:
+        buffers, staging, left = self.spec.chunk_buffers, self.staging, self.spec.chunks - 1 - chunk
+        if cutlass.const_expr(self.held is not None and left < self.spec.held_chunks):
+            self.chunks.nth(self.held, left).store(values[0].load())
+        else:
+            for output in cutlass.range_constexpr(len(values)):
+                turn = chunk * len(values) + output
+                if cutlass.const_expr(staging.c is None):
+                    if turn == 0:
+                        staging.wait_for_stores(pending=0)
+                    elif turn >= buffers:
+                        staging.wait_for_stores(pending=buffers - 1)
+                staging.store(values[output], work, chunk, output)
 
     def _fetch_vectors(self, work: Work) -> None:
         for vector in filter(None, self.vectors):

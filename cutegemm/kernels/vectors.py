@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from cutegemm.kernels.chunks import Chunks, allocate_own
+from cutegemm.kernels.chunks import Chunk, Chunks, allocate_own
 from cutegemm.kernels.fusion import gather
 from cutegemm.kernels.scheduler import Work
 from cutegemm.planning.config import WARPGROUP
@@ -42,9 +42,9 @@ class TileVector:
         for index, i in enumerate(self._mine()):
             self.sVector[i] = Float32(self.fetched[index])
 
-    def read(self, chunk: int) -> cute.Tensor:
+    def read(self, chunk: Chunk) -> cute.Tensor:
         """This lane's fragment of a chunk."""
-        start = self.sVector.iterator + self.chunks.corner(chunk)[self.mode]
+        start = self.sVector.iterator + cute.assume(self.chunks.corner(chunk)[self.mode], divby=16)
         repeated = cute.make_layout(self.chunks.shape, stride=(1 - self.mode, self.mode))
         tCsVector = self.chunks.mine(cute.make_tensor(start, repeated))
         values = cute.make_rmem_tensor(tCsVector.shape, Float32)

@@ -192,6 +192,16 @@ class KernelSpec:
         return max(1, min(room, self.chunks * self.signature.outputs))
 
     @property
+    def loops_over_chunks(self) -> bool:
+        """Unrolled, a ping-pong tile's activations outgrow an SM's instruction cache.
+
+        But a loop frees no registers as it goes, and c or a second output needs some.
+        """
+        signature = self.signature
+        heavy = self.config.pingpong and signature.activated and self.chunks > 1
+        return heavy and not signature.keeps and signature.c_dtype is None
+
+    @property
     def held_chunks(self) -> int:
         """How many of a tile's last chunks wait in registers while the next tile starts."""
         signature = self.signature

@@ -62,6 +62,17 @@ def test_activations_to_float32s_precision(activation):
     torch.testing.assert_close(result, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_activations_of_16_bits_err_no_more_than_the_manual_says(activation):
+    every = torch.arange(-(2**15), 2**15, device="cuda").to(torch.int16).view(torch.float16)
+    c = every.nan_to_num().view(256, 256)
+    zeros = torch.zeros_like(c)
+    result = gemm(zeros, zeros, c=c, activation=activation).double()
+    exact, limits = TORCH_ACTIVATIONS[activation](c.double()), torch.finfo(torch.float16)
+    rounding = limits.eps / 2 * (exact.abs() + limits.tiny)
+    assert ((result - exact).abs() <= rounding + 6e-6 * c.double().abs()).all()
+
+
 @cute.jit
 def leaky_relu(x):
     y = x

@@ -21,6 +21,7 @@ GROUPED = {
 SIGNATURES = {
     "plain": Signature(),
     "fused": Signature(c_dtype="bfloat16", c_like_out=True, activated=True, **BIAS),
+    "activated": Signature(activated=True, **BIAS),
     "transposed": Signature("float16", "float32", "m", "n", c_dtype="float32", c_like_out=True),
     "unaligned": Signature(out_aligned=False, activated=True, **BIAS),
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),

@@ -70,6 +70,14 @@ def test_exact_with_other_outputs(kernel, more, dtype):
 
 
 @each_of("plain")
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=["bfloat16", "float32"])
+def test_exact_with_an_activation(kernel, dtype):
+    for (m, n, k), choice in trials(kernel):
+        request, (exact,) = product(integers(m, k), integers(n, k).T, integers(n), out_dtype=dtype)
+        assert_exact(choice, request._replace(activation="relu"), [exact.relu()], dtype is None)
+
+
+@each_of("plain")
 def test_exact_when_the_preactivation_is_kept(kernel):
     for shape, choice in trials(kernel):
         assert_exact(choice, *forms.kept(*shape), every=False)
@@ -77,11 +85,13 @@ def test_exact_when_the_preactivation_is_kept(kernel):
 
 @each_of("plain")
 @pytest.mark.parametrize(
-    "dtypes", [(torch.int8,) * 2, (forms.E5M2, forms.E4M3)], ids=["int8", "fp8"]
+    ("dtypes", "activation"),
+    [((torch.int8,) * 2, None), ((torch.int8,) * 2, "relu"), ((forms.E5M2, forms.E4M3), None)],
+    ids=["int8", "int8, activated", "fp8"],
 )
-def test_exact_with_row_scales(kernel, dtypes):
+def test_exact_with_row_scales(kernel, dtypes, activation):
     for shape, choice in trials(kernel):
-        request, expected = forms.scaled(*shape, "row", dtypes)
+        request, expected = forms.scaled(*shape, "row", dtypes, activation=activation)
         if shape[2] < 2048 or dtypes[0] == torch.int8:  # the tensor cores' FP8 sums are narrow
             assert_exact(choice, request._replace(fast_accum=True), expected, every=False)
 
