@@ -10,7 +10,7 @@ from cutegemm.bench.measure import release_dead_graphs
 from cutegemm.bench.operands import make_operands
 from cutegemm.bench.reference import Reference
 from cutegemm.bench.requests import make_request
-from cutegemm.bench.timer import cold_copies, time_on_device
+from cutegemm.bench.timer import cold_copies, compare_on_device
 from cutegemm.calls.decision import Decision, decide
 from cutegemm.calls.dispatch import prepare
 from cutegemm.calls.request import check_arguments, resolve_activation
@@ -51,12 +51,11 @@ def race(case: Case, choices: Sequence[Choice], rounds: int) -> dict[Choice, flo
     """Seconds a call, on operands of its own. A wrong result raises WrongResult."""
     release_dead_graphs()
     copies = [make_operands(case, "cuda") for _ in range(cold_copies(case.input_bytes))]
-    reference, calls = Reference(case, copies[0]), {}
+    reference, calls = Reference(case, copies[0]), []
     requests = [make_request(case, operands) for operands in copies]
-    for index, choice in enumerate(choices):
+    for choice in choices:
         prepared = prepare(requests[0], choice=choice)
         prepared.run(requests[0])[0].fill_(torch.nan)  # the next call gets the same memory
         reference.check(prepared.run(requests[0])[0])
-        calls[str(index)] = [functools.partial(prepared.run, request) for request in requests]
-    timings = time_on_device(calls, rounds)
-    return {choice: timings[str(index)].seconds for index, choice in enumerate(choices)}
+        calls.append([functools.partial(prepared.run, request) for request in requests])
+    return dict(zip(choices, compare_on_device(calls, rounds), strict=True))

@@ -14,6 +14,7 @@ Call = Callable[[], object]
 COLD_BYTES = 160_000_000  # three times an H100's L2
 MAX_COPIES = 256  # bounds the graphs of tiny problems, whose operands then stay in L2
 GRAPH_SECONDS = 2e-3
+BRIEF_GRAPH_SECONDS = 5e-4
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,11 @@ def cold_copies(operand_bytes: int) -> int:
 
 
 class _Graph:
-    """A CUDA graph that walks through `calls` for at least GRAPH_SECONDS."""
+    """A CUDA graph that walks through `calls` for at least so many seconds."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], seconds: float = GRAPH_SECONDS) -> None:
         self._capture(calls)
-        walks = math.ceil(GRAPH_SECONDS / (self.replay() * len(calls)))
+        walks = math.ceil(seconds / (self.replay() * len(calls)))
         if walks > 1:
             self._capture(list(calls) * walks)
 
@@ -55,12 +56,20 @@ class _Graph:
         self._graph.replay()  # the first replay uploads the graph
 
     def replay(self) -> float:
+        return self.launch()()
+
+    def launch(self) -> Callable[[], float]:
+        """Queue a replay. Returns a function that waits for it, and gives the seconds a call."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         self._graph.replay()
         end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e-3 / self._length
+
+        def seconds() -> float:
+            end.synchronize()
+            return start.elapsed_time(end) * 1e-3 / self._length
+
+        return seconds
 
 
 def time_on_device(contenders: Mapping[str, Sequence[Call]], rounds: int = 15) -> dict[str, Timing]:
@@ -73,6 +82,31 @@ def time_on_device(contenders: Mapping[str, Sequence[Call]], rounds: int = 15) -
         for name in order:
             samples[name].append(graphs[name].replay())
     return {name: summarise_rounds(seconds) for name, seconds in samples.items()}
+
+
+def compare_on_device(contenders: Sequence[Sequence[Call]], rounds: int) -> list[float]:
+    """Seconds a call, for telling many close contenders apart.
+
+    At the power limit the clock swings by a tenth, more than they differ. So the rounds are brief
+    and queued with no pause, and each is judged by itself.
+    """
+    graphs = [_Graph(calls, BRIEF_GRAPH_SECONDS) for calls in contenders]
+    shuffler, indices = random.Random(0), range(len(graphs))
+    queued = [
+        {i: graphs[i].launch() for i in shuffler.sample(indices, len(indices))}
+        for _ in range(rounds)
+    ]
+    return without_drift([[replays[i]() for i in indices] for replays in queued])
+
+
+def without_drift(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """Each contender's median time, once every round is scaled to the median round's pace."""
+    paces = [statistics.geometric_mean(times) for times in rounds]
+    usual = statistics.median(paces)
+    return [
+        usual * statistics.median(time / pace for time, pace in zip(times, paces, strict=True))
+        for times in zip(*rounds, strict=True)
+    ]
 
 
 def time_on_host(call: Call, rounds: int = 15, calls: int = 100) -> Timing:

@@ -10,7 +10,7 @@ from cutegemm.cli import CommandError
 from cutegemm.cli.case_options import add_case_options, make_case
 from cutegemm.cli.terminal import progress, show
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from cutegemm.bench import measure as measuring
 from cutegemm.bench.case import Case
 from cutegemm.bench.measure import measure
 from cutegemm.bench.peers import COMPILE, CUBLAS, OURS, load_contender, missing_peer
-from cutegemm.bench.timer import Timing
+from cutegemm.bench.timer import Timing, without_drift
 
 CASE = Case(256, 256, 256)
 
@@ -101,3 +101,9 @@ def test_each_contender_is_checked_and_timed(name):
     outcome = measure(case, {name: lambda case: first_way}, rounds=2).outcomes[name]
     assert outcome.failure is None
     assert min(outcome.seconds, outcome.host_seconds, outcome.error) > 0
+
+
+def test_close_contenders_are_told_apart_while_the_clock_swings():
+    rounds = [[100 * pace, 102 * pace, 104 * pace] for pace in (0.8, 0.9, 1.0, 1.1, 1.2)]
+    rounds[1][0] *= 1.2  # the clock falls within a round, and the first's own median is 108
+    assert without_drift(rounds) == pytest.approx([100, 102, 104])
