@@ -34,9 +34,9 @@ from cutegemm.planning.traits import Shape, Straddling, Traits
 FORMAT = "cutegemm-calibration"
 VERSION = 3  # earlier ones lack the later fields of a case and of a choice, which have defaults
 CANDIDATES = 14
-ROUNDS = 3
+ROUNDS = 9
 NEAR_TIE = 0.015  # in a fit, plans that are predicted this close share the choice
-TRAINING = 100, 1  # count and seed
+TRAINING = 120, 11  # count and seed
 
 
 class Measurements(NamedTuple):
@@ -76,8 +76,8 @@ class Measurements(NamedTuple):
 
 
 def training_cases(count: int, seed: int) -> list[Case]:
-    """Random shapes; as many of a middling height, where the choice is hardest; as many with a
-    model's round widths; and some with each slower epilogue, odd rows and other form."""
+    """Random shapes; more that are middling or tall, where the choice is hardest; some with a
+    model's round widths, or a small transformer's; and each slower epilogue and other form."""
     ragged = random_cases(2 * count, seed)
     round_ = [
         Case(
@@ -115,9 +115,21 @@ def training_cases(count: int, seed: int) -> list[Case]:
             dataclasses.replace(case, m=4 * case.m, n=case.n // 4, groups=16),
         )
     ]
-    cases = (*ragged[:count], *middling, *round_, *narrow, *epilogues, *odd_k, *forms)
-    benchmarked = {case for cases in SUITES.values() for case in cases}
-    return [c for c in cases if c not in benchmarked]
+    tall = [case for case in random_cases(12 * count, seed + 2) if case.m >= 1024][: 2 * count]
+    layers = [
+        layer
+        for case in middling[: count // 3]
+        for m, width in [(16 * math.ceil(case.m / 8), 128 * (4 + case.k // 8 % 9))]
+        for layer in (
+            Case(m, 3 * width, width, bias=True),
+            Case(m, width, width, bias=True, residual=True),
+            Case(m, 4 * width, width, bias=True, activation="gelu"),
+            Case(m, width, 4 * width, bias=True, residual=True),
+        )
+    ]
+    cases = (*ragged[:count], *middling, *tall, *round_, *narrow, *epilogues, *layers, *odd_k)
+    benchmarked = {(c.m, c.n, c.k) for suite in SUITES.values() for c in suite}
+    return [c for c in dict.fromkeys((*cases, *forms)) if (c.m, c.n, c.k) not in benchmarked]
 
 
 def measure(cases: Iterable[Case]) -> Measurements:
@@ -185,7 +197,7 @@ def fit(samples: Samples, device: Device) -> cost.Constants:
         regret = mean(loss, np.exp(-over_least(predicted) / NEAR_TIE))
         # A slight pull keeps in place a constant on which no measurement bears.
         pull = 0.003 * (values - start) / np.maximum(start, 0.05)
-        return np.concatenate([error, 3 * regret, pull])
+        return np.concatenate([error, 8 * regret, pull])
 
     start = np.maximum(cost.FITTED, 1e-3)
     found = least_squares(residuals, start, bounds=(0, np.inf), x_scale="jac", max_nfev=25)

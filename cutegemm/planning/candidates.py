@@ -50,7 +50,7 @@ PROMOTED = _swapped(_few_rows(64, 16, stages=5)) + _straight(
     KernelConfig(128, 96, stages=7),
     KernelConfig(128, 128, stages=6, split="stream"),
     KernelConfig(128, 160, stages=5),
-    KernelConfig(128, 192, stages=4),
+    KernelConfig(128, 192, stages=4, split="stream"),
     KernelConfig(192, 128, stages=5, consumers=3, split="stream"),
     KernelConfig(256, 128, stages=4, split="stream"),
 )

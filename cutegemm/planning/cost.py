@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cutegemm.planning.device import FULL_FLOPS_PER_CYCLE, Device
+from cutegemm.planning.plan import PREFETCHED_BYTES
 from cutegemm.planning.tiling import Counts, Tiling
 from cutegemm.planning.traits import LINE, Shape, Straddling, Traits
 
@@ -23,15 +24,16 @@ class Constants(NamedTuple):
 
     # A step
     wgmma: float  # factor on the tensor cores' own cycles,
-    together: float  # more without ping-pong,
-    alone: float  # with one consumer,
+    alone: float  # more with one consumer,
     promoting: float  # and when FP8 sums are promoted,
     promoting_alone: float  # which is worse with one consumer
     narrow: float  # columns, below which a wgmma waits for shared memory
-    latency: float  # of a load, shared by the steps in flight;
+    alone_step: float  # more with one consumer, unless its cluster has 8 blocks
+    wide_latency: float  # of a load in a cluster of 4 or more, shared by the steps in flight;
     crossed_latency: float  # more if both operands are multicast,
     tall_latency: float  # and with 192 rows or more
-    straddling_alone: float  # a row that straddles sectors, with one consumer
+    scaled_row: float  # a row, with block scales;
+    straddling_alone: float  # one that straddles sectors, with one consumer
     straddling_eight: float  # and in a cluster of 8
     thread_row: float  # a row that threads load
     thread_latency: float  # a step, since they load one at a time
@@ -43,29 +45,37 @@ class Constants(NamedTuple):
     tile: float  # between cooperative tiles,
     epilogue: float  # more for a kilo,
     c: float  # and again if it has a c
+    c_in_turns: float  # between ping-pong tiles, for a kilo with a c
     store: float  # a kilo, however well it is hidden,
     tall_store: float  # and a factor on that for 192 rows
-    last_epilogue: float  # a kilo
+    # The last epilogue, which nothing hides
+    last_epilogue: float  # a kilo,
+    last_c: float  # more with a c,
+    last_strided: float  # if strided,
+    last_transposed: float  # if ping-pong transposes it,
+    last_straddling: float  # and for 192 rows that straddle sectors
     # Memory: factors on bytes over its bandwidth
     read: float  # an operand's first reader,
     reread: float  # each further cluster that reads it,
     reread_alone: float  # more with one consumer,
-    reread_short: float  # and if no side of the cluster is 4,
+    reread_low: float  # with under 192 rows,
+    reread_short: float  # if no side of the cluster is 4,
+    reread_pair: float  # and in a pair, by 64 over its width;
     readers: float  # up to this many;
     reread_b: float  # a factor on those for b
     write: float  # the output,
     split_write: float  # more if tiles end within 64 bytes
     workspace: float  # stream-K's sums
-    idle: float  # more for each idle SM, over the busy ones
+    idle: float  # more for each idle SM, over the busy ones; and as much for L2
     # L2: for a row, shared among the SMs
     l2_row: float  # that is asked for,
     across_lines: float  # more if it straddles lines,
     across_sectors: float  # and sectors
-    l2_b: float  # a factor for b,
-    lone_a: float  # for a if it is not multicast,
-    lone_b: float  # another for b if it is not,
-    lone_straddling_b: float  # or this one if its rows then straddle lines
+    lone_a: float  # a factor for a if it is not multicast,
+    lone_straddling_b: float  # and for b if it is not and its rows straddle lines
     few_rows: float  # rows added to an operand's, since a short one crowds into few slices
+    l2_write: float  # of the output,
+    straddling_write: float  # more if it straddles sectors
     l2_output: float  # of the output or c, which nothing hides,
     split_output: float  # more if tiles end within a sector
     # Once in a call
@@ -75,15 +85,18 @@ class Constants(NamedTuple):
     many_widths: float  # more for a tile that has them,
     teams: float  # for several consumers,
     can_stream: float  # for a kernel that can stream,
-    reduction: float  # if it does,
-    even_shares: float  # and if in even shares;
     cluster_start: float  # for a cluster,
     cluster_of_eight: float  # more if it is that large,
     straddling_start: float  # and for rows that straddle lines, in a cluster of under 4
+    # Stream-K's reduction
+    reduction: float
+    full_reduction: float  # more for a whole wave of shared tiles,
+    reduced_part: float  # for each part of a tile,
+    even_shares: float  # in even shares,
+    unprefetched: float  # and if the next call cannot prefetch beside it
     # At the power limit
     unslowed: float  # factor on the time at the full clock; plus, shared among the SMs,
     sum_energy: float  # a factor on the tensor cores' cycles,
-    a_energy: float  # a row of a in shared memory,
     l2_energy: float  # and a row from L2
     # Splitting K in a cluster
     cluster_round: float
@@ -121,43 +134,35 @@ class Model:
         t = tiling.variants
         kilos, blocks = t.rows * t.width / 1024, t.cluster_rows * t.cluster_columns
         tensor, loads = _tensor_step(t, device, c), _load_step(t, rows, c)
-        epilogue = kilos * (
-            t.out_bytes / 2
-            + c.activation * t.activated
-            + c.strided * t.strided
-            + c.transposed * t.swapped
-        )
-        by_team = epilogue * (1 + c.in_turns * t.pingpong)
-        exposed = c.tile + c.epilogue * by_team + c.c * kilos * (t.c_bytes > 0)
-        a_round = t.cluster_epilogue * (
-            c.cluster_round + c.cluster_block * (t.cluster_splits - 1) + c.cluster_kilo * kilos
-        )
+        between, stores, last_epilogue = _epilogue(t, rows, c)
         ends_within = [(t.width % columns > 0) * (1 - t.swapped) for columns in (16, 32)]
         written = t.out_bytes * (c.write + c.split_write * ends_within[1])
         by_l2 = (t.out_bytes + t.c_bytes) * (c.l2_output + c.split_output * ends_within[0])
         self._waits_for_loads = loads > tensor
         self._by_variant = np.column_stack(
             [
-                (tensor**4 + loads**4) ** 0.25,
-                exposed * (1 - t.pingpong) * (1 - t.cluster_epilogue),
-                c.store * epilogue * np.where(t.rows == 192, c.tall_store, 1),
+                (tensor**4 + loads**4) ** 0.25 + c.alone_step * t.alone * (blocks < 8),
+                between,
+                stores,
+                _reread(t, c),
                 (written + t.c_bytes) / LINE,
                 by_l2 / LINE / device.sms,
                 c.workspace * (t.stream_splits > 1) * 4096 / LINE * kilos * blocks * per_row,
-                _start(t, rows, c) + c.last_step * tensor + a_round + c.last_epilogue * by_team,
+                _start(t, rows, c) + c.last_step * tensor + last_epilogue,
                 _step_energy(t, device, c),
             ]
         )
 
         t = tiling.plans
         self._whole_shares = t.even_shares == 0 if t.even_shares.any() else True
-        self._ones, self._readers, self._unslowed = (
-            np.full_like(t.rows, value) for value in (1, c.readers, c.unslowed)
+        self._ones, self._readers, self._unslowed, self._per_part = (
+            np.full_like(t.rows, value) for value in (1, c.readers, c.unslowed, c.reduced_part)
         )
+        self._per_shared_tile = c.full_reduction * (t.stream_splits > 1) / t.resident
         self._all_busy = per_row * (1 - c.idle) * self._ones
         blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
         self._one_busy = per_row * c.idle * device.sms / blocks
-        self._by_size = _operand_costs(t, rows, device, c)
+        self._by_size = _size_costs(t, rows, device, per_row, c)
         threads = np.maximum(t.threads_a, t.threads_b)
         self._thread_latency = c.thread_latency * threads if threads.any() else None
 
@@ -165,12 +170,11 @@ class Model:
         plans, (m, n, k, batch, _) = self._plans, shape
         variant, down, across, tiles, waves, steps = counts
         fields = self._by_variant.take(variant, 0).T
-        pace, between, stores, write, output, slot, ends, energy = fields
-        sizes, outputs = (
-            np.array((m * k * batch, n * k * batch, k * batch)),
-            np.array(m * n * batch),
-        )
-        first, reread_a, reread_b, ask_a, ask_b = _weigh(self._by_size, sizes)
+        pace, between, stores, reread, write, output, slot, ends, energy = fields
+        unprefetched = (m * k * LINE < PREFETCHED_BYTES) & (n * k * LINE < PREFETCHED_BYTES)
+        sizes = np.array((m * k * batch, n * k * batch, k * batch, m * n * batch, unprefetched))
+        outputs = sizes[3, ...]
+        first, a, b, both, ask_a, ask_b, ask_out, late = _weigh(self._by_size, sizes)
 
         # The busiest SM's tiles and steps.
         before_last = waves - self._ones
@@ -183,13 +187,15 @@ class Model:
             loop += np.ceil(waves / plans.blocks_per_sm) * steps * self._thread_latency
 
         # Each column of clusters reads all of a, and each row all of b.
-        traffic = first + write * outputs + np.minimum(across, self._readers) * reread_a
-        traffic += np.minimum(down, self._readers) * reread_b
+        again = np.minimum(across, self._readers) * a + np.minimum(down, self._readers) * b - both
         all_steps = tiles * steps
-        memory = traffic * (own_steps / all_steps * self._one_busy + self._all_busy)
+        per_row = own_steps / all_steps * self._one_busy + self._all_busy
+        memory = (first + write * outputs + again * reread) * per_row
+        l2 = (across * ask_a + down * ask_b + ask_out) * per_row
 
-        limits = np.array((loop, before_last * stores, memory, across * ask_a + down * ask_b))
-        fixed = ends + output * outputs + last * parts * slot
+        limits = np.array((loop, before_last * stores, memory, l2))
+        reduction = (last * slot + self._per_part) * parts + last * self._per_shared_tile + late
+        fixed = ends + output * outputs + reduction
         free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(limits))))) + fixed
         cycles = np.maximum(free, free * self._unslowed + all_steps * energy)
         return Prediction(cycles, limits, fixed, free)
@@ -203,33 +209,43 @@ class Model:
         return (loop, "an SM's stores", "memory", "L2", "fixed costs")[times.index(max(times))]
 
 
-def _operand_costs(t: Traits, rows: Straddling, device: Device, c: Constants) -> np.ndarray:
-    """Five costs for each plan, as factors on the rows of the shape's a, of its b, and of its K.
+def _size_costs(
+    t: Traits, rows: Straddling, device: Device, per_row: float, c: Constants
+) -> np.ndarray:
+    """Eight costs for each plan, as factors on `predict`'s five sizes.
 
-    They are the memory's traffic at the first reading, the same for each reader of a and of b, and
-    L2's cycles for each reader of a and of b.
+    The memory's: the first reading; a reading of a, of b and of both. L2's, in the memory's unit: a
+    reading of a and of b, and the output. Last, the cycles lost for want of a prefetch.
     """
-    swapped, other, none = t.swapped, 1 - t.swapped, np.zeros_like(t.swapped)
-    a, b, depth = np.array([(other, swapped, none), (swapped, other, none), (none, none, 1 + none)])
-    short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
-    reread = c.reread + c.reread_alone * t.alone + c.reread_short * short
-    reread_a, reread_b = reread * a, reread * c.reread_b * b
+    along_m, along_n, depth, outputs, unprefetched = np.eye(5)[..., None] * np.ones_like(t.rows)
+    a, b = np.where(t.swapped, along_n, along_m), np.where(t.swapped, along_m, along_n)
+    again = a, c.reread_b * b, a + c.reread_b * b
 
-    ask = (c.l2_row + c.across_lines * rows.lines + c.across_sectors * rows.sectors) / device.sms
-    lone_b = np.where(rows.lines, c.lone_straddling_b, c.lone_b)
+    ask = c.l2_row + c.across_lines * rows.lines + c.across_sectors * rows.sectors
+    lone_b = np.where((t.cluster_rows == 1) * rows.lines, c.lone_straddling_b, 1)
     ask_a = ask * np.where(t.cluster_columns == 1, c.lone_a, 1) * (a + c.few_rows * depth)
-    ask_b = ask * np.where(t.cluster_rows == 1, lone_b, 1) * c.l2_b * (b + c.few_rows * depth)
-    return np.hstack([c.read * (a + b) - reread_a - reread_b, reread_a, reread_b, ask_a, ask_b])
+    ask_b = ask * lone_b * (b + c.few_rows * depth)
+    write = c.l2_write + c.straddling_write * rows.output * (1 - t.strided)
+    asks = np.array([ask_a, ask_b, write * t.out_bytes / LINE * outputs]) / device.sms / per_row
+    late = c.unprefetched * (t.stream_splits > 1) * unprefetched
+    return np.hstack([c.read * (a + b), *again, *asks, late])
 
 
 def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """By one shape's sizes or, for a fit, by each plan's own."""
-    weighed = sizes.dot(costs) if sizes.ndim == 1 else (np.tile(sizes, 5) * costs).sum(0)
-    return weighed.reshape(5, -1)
+    weighed = sizes.dot(costs) if sizes.ndim == 1 else (np.tile(sizes, 8) * costs).sum(0)
+    return weighed.reshape(8, -1)
+
+
+def _reread(t: Traits, c: Constants) -> np.ndarray:
+    short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
+    pair = t.cluster_rows * t.cluster_columns == 2
+    tile = c.reread + c.reread_alone * t.alone + c.reread_low * (t.rows < 192)
+    return tile + c.reread_short * short + c.reread_pair * pair * 64 / t.width
 
 
 def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
-    rate = c.wgmma + c.together * (1 - t.pingpong) + c.alone * t.alone
+    rate = c.wgmma + c.alone * t.alone
     rate += t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
     columns = (t.width**4.0 + c.narrow**4) ** 0.25
     return LINE * t.rows * columns * t.depth / device.flops_per_cycle * rate
@@ -238,12 +254,38 @@ def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
 def _load_step(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
     stage_rows = t.rows + np.ceil(t.width / t.panel) * t.panel
     stages = np.minimum(t.ring_rows // stage_rows, t.most_stages)
+    blocks = t.cluster_rows * t.cluster_columns
     crossed = np.minimum(t.cluster_rows, t.cluster_columns) > 1
-    latency = c.latency + c.crossed_latency * crossed + c.tall_latency * (t.rows >= 192)
-    eight = t.cluster_rows * t.cluster_columns == 8
-    by_tma = rows.sectors * (c.straddling_alone * t.alone + c.straddling_eight * eight)
+    latency = c.wide_latency * (blocks >= 4) + c.crossed_latency * crossed
+    latency += c.tall_latency * (t.rows >= 192)
+    by_tma = rows.sectors * (c.straddling_alone * t.alone + c.straddling_eight * (blocks == 8))
+    by_tma += c.scaled_row * t.block_scaled
     a, b = (np.where(threads, c.thread_row, by_tma) for threads in (t.threads_a, t.threads_b))
-    return t.depth * (t.rows * a + t.width * b) + latency / stages * (1 - t.cluster_epilogue)
+    return t.depth * (t.rows * a + t.width * b) + latency / stages
+
+
+def _epilogue(t: Traits, rows: Straddling, c: Constants) -> tuple[np.ndarray, ...]:
+    """What the tensor cores wait between two tiles, a tile's stores, and the last tile's end."""
+    kilos = t.rows * np.ceil(t.width / t.chunk) * t.chunk / 1024
+    with_c = kilos * (t.c_bytes > 0)
+    epilogue = kilos * (
+        t.out_bytes / 2
+        + c.activation * t.activated
+        + c.strided * t.strided
+        + c.transposed * t.swapped
+    )
+    together = (c.tile + c.epilogue * epilogue + c.c * with_c) * (1 - t.cluster_epilogue)
+    between = np.where(t.pingpong, c.c_in_turns * with_c, together)
+    stores = c.store * epilogue * np.where(t.rows == 192, c.tall_store, 1)
+
+    last = c.last_epilogue * epilogue * (1 + c.in_turns * t.pingpong)
+    last += c.last_c * with_c * (1 + t.pingpong) + kilos * (
+        c.last_strided * t.strided
+        + c.last_transposed * t.pingpong * t.swapped
+        + c.last_straddling * (t.rows == 192) * rows.output
+    )
+    a_round = c.cluster_round + c.cluster_block * (t.cluster_splits - 1) + c.cluster_kilo * kilos
+    return between, stores, last + a_round * t.cluster_epilogue
 
 
 def _step_energy(t: Traits, device: Device, c: Constants) -> np.ndarray:
@@ -251,8 +293,7 @@ def _step_energy(t: Traits, device: Device, c: Constants) -> np.ndarray:
     blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
     sums = LINE * t.rows * t.width / FULL_FLOPS_PER_CYCLE
     asked = t.rows / t.cluster_columns + t.width / t.cluster_rows
-    a_row_deep = c.sum_energy * sums + c.a_energy * t.rows + c.l2_energy * asked
-    return a_row_deep * t.depth * blocks / device.sms
+    return (c.sum_energy * sums + c.l2_energy * asked) * t.depth * blocks / device.sms
 
 
 def _start(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:

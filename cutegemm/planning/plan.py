@@ -16,6 +16,7 @@ from cutegemm.planning.schedule import (
 from cutegemm.planning.spec import KernelSpec, Signature
 
 BAND_ROWS = 2048  # a wave of 132 large tiles is then about square, which needs the fewest bytes
+PREFETCHED_BYTES = 2**23  # the least of an operand whose start is fetched early
 
 
 class Choice(NamedTuple):
@@ -127,4 +128,6 @@ def spec_for(signature: Signature, config: KernelConfig, swapped: bool) -> Kerne
 
 def _prefetch_bytes(operand_bytes: int, both_operands: bool) -> int:
     """Of each row. The loads queue behind it, so it must fit in the last kernel's tail."""
-    return 0 if operand_bytes < 2**23 else 512 if operand_bytes < 2**25 or both_operands else 1024
+    if operand_bytes < PREFETCHED_BYTES:
+        return 0
+    return 512 if operand_bytes < 2**25 or both_operands else 1024

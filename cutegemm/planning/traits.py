@@ -38,18 +38,24 @@ class Shape(NamedTuple):
 
 
 class Straddling(NamedTuple):
-    """Whether an operand's rows straddle what L2 works in. For a fit, each is an array."""
+    """Whether rows straddle what L2 works in. For a fit, each is an array."""
 
-    lines: Any
+    lines: Any  # an operand's rows
     sectors: Any
+    output: Any  # the output's, and sectors
 
     @staticmethod
     def of(problem: Problem) -> "Straddling":
         pitches = (_pitch(problem.a) | _pitch(problem.b)) * ITEM_BYTES[problem.a.dtype]
-        return Straddling(pitches % LINE > 0, pitches % SECTOR > 0)
+        output = _pitch(problem.out) * ITEM_BYTES[problem.out.dtype]
+        return Straddling(pitches % LINE > 0, pitches % SECTOR > 0, output % SECTOR > 0)
 
 
-STRADDLINGS = Straddling(False, False), Straddling(True, False), Straddling(True, True)
+STRADDLINGS = [
+    Straddling(lines, sectors, output)
+    for lines, sectors in ((False, False), (True, False), (True, True))
+    for output in (False, True)
+]
 
 
 def _pitch(operand: Operand) -> int:
@@ -77,6 +83,8 @@ class Traits(NamedTuple):
     alone: Any  # one consumer
     pingpong: Any
     promotes: Any
+    block_scaled: Any
+    chunk: Any  # the epilogue works on multiples of this many columns
     panel: Any  # b's rows are loaded in multiples of this
     threads_a: Any  # whether threads load the operand
     threads_b: Any
@@ -117,6 +125,8 @@ def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
         alone=config.consumers == 1,
         pingpong=config.pingpong,
         promotes=signature.promotes,
+        block_scaled=signature.block_scaled,
+        chunk=spec.chunk_n if config.narrowest else 1,
         panel=spec.stage_rows(1),
         threads_a=not signature.a_aligned,
         threads_b=not signature.b_aligned,
