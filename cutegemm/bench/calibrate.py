@@ -197,7 +197,7 @@ def fit(samples: Samples, device: Device) -> cost.Constants:
         regret = mean(loss, np.exp(-over_least(predicted) / NEAR_TIE))
         # A slight pull keeps in place a constant on which no measurement bears.
         pull = 0.003 * (values - start) / np.maximum(start, 0.05)
-        return np.concatenate([error, 8 * regret, pull])
+        return np.concatenate([error, 5 * regret, pull])
 
     start = np.maximum(cost.FITTED, 1e-3)
     found = least_squares(residuals, start, bounds=(0, np.inf), x_scale="jac", max_nfev=25)

@@ -120,7 +120,10 @@ def consume_in_turns(
     consumer: Int32,
 ) -> None:
     """Ping-pong consumers: one has the tensor cores while the other is in its epilogue."""
-    count, steps = Int32(scheduler.whole_count()), Int32(scheduler.schedule.steps.value)
+    count = Int32(scheduler.whole_count())
+    # There is always a step. A compiler that doubts it may start the epilogue's arithmetic ahead of
+    # the last wait for the sums, and ptxas then serialises every wgmma.
+    steps = cutlass.max(Int32(scheduler.schedule.steps.value), 1)
     position, loads_c = Uint32(consumer * steps), scheduler.spec.signature.c_dtype is not None
     for item in cutlass.range(consumer, count, 2, unroll=1):
         work = _whole(scheduler, item)

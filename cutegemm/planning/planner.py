@@ -21,6 +21,9 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
 CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 WORKSPACE_MARGIN = 0.015  # a smaller gain is not worth a workspace and a second launch
+# Among a model's other kernels, code has to be fetched again. That costs a kernel that can stream
+# this many cycles more than the others if it has an activation or a c. A race does not show it.
+COLD_STREAM_CYCLES = 2000
 
 
 class Estimate(NamedTuple):
@@ -33,9 +36,13 @@ class Options(NamedTuple):
 
     choices: list[Choice]  # but for their widths
     transposed: bool  # whether the tiling and the model see the product so
-    handicaps: np.ndarray
+    margins: np.ndarray  # factors on each plan's cycles,
+    handicaps: np.ndarray  # and more cycles, that count only in the choice
     tiling: Tiling
     models: dict[Straddling, Model]
+
+    def scores(self, cycles: np.ndarray) -> np.ndarray:
+        return cycles * self.margins + self.handicaps
 
     def estimate(self, plan: int, counts: Counts, cycles: np.ndarray, device: Device) -> Estimate:
         config, swapped, splits, _ = self.choices[plan]
@@ -48,7 +55,7 @@ def best_estimate(problem: Problem, device: Device) -> Estimate:
     """The first of `rank`."""
     options, counts, prediction = _predict(problem, device, every_kernel=False)
     cycles = prediction.cycles
-    return options.estimate(int((cycles * options.handicaps).argmin()), counts, cycles, device)
+    return options.estimate(int(options.scores(cycles).argmin()), counts, cycles, device)
 
 
 def rank(problem: Problem, device: Device, every_kernel: bool = False) -> dict[Estimate, str]:
@@ -57,7 +64,7 @@ def rank(problem: Problem, device: Device, every_kernel: bool = False) -> dict[E
     cycles, model = prediction.cycles, options.models[Straddling.of(problem)]
     return {
         options.estimate(plan, counts, cycles, device): model.bound(counts, prediction, plan)
-        for plan in np.argsort(cycles * options.handicaps, kind="stable").tolist()
+        for plan in np.argsort(options.scores(cycles), kind="stable").tolist()
     }
 
 
@@ -96,8 +103,9 @@ def _options(signature: Signature, device: Device, tuning: bool) -> Options:
     traits = Traits.of(list(zip(specs, choices, strict=True)), device)
     tiling = Tiling(traits, [spec.widths for spec in specs])
     models = {rows: Model(tiling, rows, device) for rows in STRADDLINGS}
-    handicaps = 1 + WORKSPACE_MARGIN * (traits.stream_splits > 1)
-    return Options(choices, transposed, handicaps, tiling, models)
+    margins = 1 + WORKSPACE_MARGIN * (traits.stream_splits > 1)
+    handicaps = COLD_STREAM_CYCLES * traits.can_stream * (traits.activated + traits.c_bytes > 0)
+    return Options(choices, transposed, margins, handicaps, tiling, models)
 
 
 def _launches(spec: KernelSpec, device: Device, tuning: bool) -> list[tuple[KernelConfig, int]]:

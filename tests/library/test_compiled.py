@@ -23,9 +23,11 @@ SIGNATURES = {
     "fused": Signature(c_dtype="bfloat16", c_like_out=True, activated=True, **BIAS),
     "activated": Signature(activated=True, **BIAS),
     "transposed": Signature("float16", "float32", "m", "n", c_dtype="float32", c_like_out=True),
+    "unaligned alone": Signature(out_aligned=False),
     "unaligned": Signature(out_aligned=False, activated=True, **BIAS),
     "gathered": Signature(out_aligned=False, c_dtype="float32", bias_dtype="float16"),
     "kept": Signature(activated=True, keeps=True, **BIAS),
+    "int8 alone": Signature("int8", **ROWS),
     "int8": Signature("int8", c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
     "fp8": Signature(FP8, c_dtype="bfloat16", c_like_out=True, **ROWS, **BIAS),
 }
