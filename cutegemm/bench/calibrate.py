@@ -23,7 +23,8 @@ from cutegemm.bench.suites import SUITES, random_cases
 from cutegemm.files import write_atomically
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.device import local_device
-from cutegemm.planning import cost
+from cutegemm.planning.constants import CONSTANTS_FILE, FITTED, Constants
+from cutegemm.planning.cost import Model
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice
 from cutegemm.planning.planner import rank
@@ -168,7 +169,7 @@ class Samples(NamedTuple):
         )
 
 
-def fit(samples: Samples, device: Device) -> cost.Constants:
+def fit(samples: Samples, device: Device) -> Constants:
     """Least squares on the logarithm of the times, and on what a wrong choice would lose.
 
     Most of each case's common error is forgiven, and slow candidates weigh less, because only the
@@ -189,7 +190,7 @@ def fit(samples: Samples, device: Device) -> cost.Constants:
     weight = np.maximum(np.exp(-3 * loss), 0.15)
 
     def residuals(values: np.ndarray) -> np.ndarray:
-        model = cost.Model(tiling, rows, device, cost.Constants(*values.tolist()))
+        model = Model(tiling, rows, device, Constants(*values.tolist()))
         predicted = model.predict(shapes, counts).cycles
         error = np.log(predicted / cycles)
         error = weight * (error - 0.8 * mean(error, weight)[cases])
@@ -199,9 +200,9 @@ def fit(samples: Samples, device: Device) -> cost.Constants:
         pull = 0.003 * (values - start) / np.maximum(start, 0.05)
         return np.concatenate([error, 5 * regret, pull])
 
-    start = np.maximum(cost.FITTED, 1e-3)
+    start = np.maximum(FITTED, 1e-3)
     found = least_squares(residuals, start, bounds=(0, np.inf), x_scale="jac", max_nfev=25)
-    return cost.Constants(*(float(f"{value:.3g}") if value > 1e-4 else 0.0 for value in found.x))
+    return Constants(*(float(f"{value:.3g}") if value > 1e-4 else 0.0 for value in found.x))
 
 
 def judge(measured: Measurements) -> list[float]:
@@ -238,7 +239,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     if arguments.action == "fit":
         text = json.dumps(fit(Samples.of(measured), measured.device)._asdict(), indent=1) + "\n"
-        write_atomically(cost.CONSTANTS_FILE, text.encode())
+        write_atomically(CONSTANTS_FILE, text.encode())
         print(text, end="")
     else:
         ratios = judge(measured)

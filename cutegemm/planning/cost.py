@@ -4,108 +4,18 @@ The busiest SM takes its steps along K at the pace of its tensor cores or of its
 and a part-filled last wave count in full. Its stores, the memory and L2 are three more limits.
 These overlap, and so combine in a soft maximum. What nothing overlaps is added. Last, a plan that
 would draw more than the card's power is slowed.
-`python -m cutegemm.bench.calibrate` fits the constants.
 """
 
-import json
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from cutegemm.planning.constants import FITTED, Constants
 from cutegemm.planning.device import FULL_FLOPS_PER_CYCLE, Device
 from cutegemm.planning.plan import PREFETCHED_BYTES
 from cutegemm.planning.tiling import Counts, Tiling
 from cutegemm.planning.traits import LINE, Shape, Straddling, Traits
 
-
-class Constants(NamedTuple):
-    """In SM cycles, unless they are factors. A row is 128 bytes; a kilo is 1024 sums."""
-
-    # A step
-    wgmma: float  # factor on the tensor cores' own cycles,
-    alone: float  # more with one consumer,
-    promoting: float  # and when FP8 sums are promoted,
-    promoting_alone: float  # which is worse with one consumer
-    narrow: float  # columns, below which a wgmma waits for shared memory
-    alone_step: float  # more with one consumer, unless its cluster has 8 blocks
-    wide_latency: float  # of a load in a cluster of 4 or more, shared by the steps in flight;
-    crossed_latency: float  # more if both operands are multicast,
-    tall_latency: float  # and with 192 rows or more
-    scaled_row: float  # a row, with block scales;
-    straddling_alone: float  # one that straddles sectors, with one consumer
-    straddling_eight: float  # and in a cluster of 8
-    thread_row: float  # a row that threads load
-    thread_latency: float  # a step, since they load one at a time
-    # An epilogue
-    activation: float  # factors by which these lengthen it
-    strided: float
-    transposed: float
-    in_turns: float  # since one ping-pong consumer has the whole tile
-    tile: float  # between cooperative tiles,
-    epilogue: float  # more for a kilo,
-    c: float  # and again if it has a c
-    c_in_turns: float  # between ping-pong tiles, for a kilo with a c
-    store: float  # a kilo, however well it is hidden,
-    tall_store: float  # and a factor on that for 192 rows
-    # The last epilogue, which nothing hides
-    last_epilogue: float  # a kilo,
-    last_c: float  # more with a c,
-    last_strided: float  # if strided,
-    last_transposed: float  # if ping-pong transposes it,
-    last_straddling: float  # and for 192 rows that straddle sectors
-    # Memory: factors on bytes over its bandwidth
-    read: float  # an operand's first reader,
-    reread: float  # each further cluster that reads it,
-    reread_alone: float  # more with one consumer,
-    reread_low: float  # with under 192 rows,
-    reread_short: float  # if no side of the cluster is 4,
-    reread_pair: float  # and in a pair, by 64 over its width;
-    readers: float  # up to this many;
-    reread_b: float  # a factor on those for b
-    write: float  # the output,
-    split_write: float  # more if tiles end within 64 bytes
-    workspace: float  # stream-K's sums
-    idle: float  # more for each idle SM, over the busy ones; and as much for L2
-    # L2: for a row, shared among the SMs
-    l2_row: float  # that is asked for,
-    across_lines: float  # more if it straddles lines,
-    across_sectors: float  # and sectors
-    lone_a: float  # a factor for a if it is not multicast,
-    lone_straddling_b: float  # and for b if it is not and its rows straddle lines
-    few_rows: float  # rows added to an operand's, since a short one crowds into few slices
-    l2_write: float  # of the output,
-    straddling_write: float  # more if it straddles sectors
-    l2_output: float  # of the output or c, which nothing hides,
-    split_output: float  # more if tiles end within a sector
-    # Once in a call
-    launch: float
-    last_step: float  # factor on a step of the tensor cores, since no load overlaps the last
-    swapped_terms: float  # for an activation, and for each byte of c, if the operands are swapped
-    many_widths: float  # more for a tile that has them,
-    teams: float  # for several consumers,
-    can_stream: float  # for a kernel that can stream,
-    cluster_start: float  # for a cluster,
-    cluster_of_eight: float  # more if it is that large,
-    straddling_start: float  # and for rows that straddle lines, in a cluster of under 4
-    # Stream-K's reduction
-    reduction: float
-    full_reduction: float  # more for a whole wave of shared tiles,
-    reduced_part: float  # for each part of a tile,
-    even_shares: float  # in even shares,
-    unprefetched: float  # and if the next call cannot prefetch beside it
-    # At the power limit
-    unslowed: float  # factor on the time at the full clock; plus, shared among the SMs,
-    sum_energy: float  # a factor on the tensor cores' cycles,
-    l2_energy: float  # and a row from L2
-    # Splitting K in a cluster
-    cluster_round: float
-    cluster_block: float  # each further block that sums are read from
-    cluster_kilo: float
-
-
-CONSTANTS_FILE = Path(__file__).with_name("constants.json")
-FITTED = Constants(**json.loads(CONSTANTS_FILE.read_text()))
 _EVERY_LIMIT = np.ones(4)
 
 
@@ -144,7 +54,7 @@ class Model:
                 (tensor**4 + loads**4) ** 0.25 + c.alone_step * t.alone * (blocks < 8),
                 between,
                 stores,
-                _reread(t, c),
+                _reread(t, rows, c),
                 (written + t.c_bytes) / LINE,
                 by_l2 / LINE / device.sms,
                 c.workspace * (t.stream_splits > 1) * 4096 / LINE * kilos * blocks * per_row,
@@ -189,9 +99,9 @@ class Model:
         # Each column of clusters reads all of a, and each row all of b.
         again = np.minimum(across, self._readers) * a + np.minimum(down, self._readers) * b - both
         all_steps = tiles * steps
-        per_row = own_steps / all_steps * self._one_busy + self._all_busy
-        memory = (first + write * outputs + again * reread) * per_row
-        l2 = (across * ask_a + down * ask_b + ask_out) * per_row
+        row_cycles = own_steps / all_steps * self._one_busy + self._all_busy
+        memory = (first + write * outputs + again * reread) * row_cycles
+        l2 = (across * ask_a + down * ask_b + ask_out) * row_cycles
 
         limits = np.array((loop, before_last * stores, memory, l2))
         reduction = (last * slot + self._per_part) * parts + last * self._per_shared_tile + late
@@ -226,7 +136,8 @@ def _size_costs(
     ask_a = ask * np.where(t.cluster_columns == 1, c.lone_a, 1) * (a + c.few_rows * depth)
     ask_b = ask * lone_b * (b + c.few_rows * depth)
     write = c.l2_write + c.straddling_write * rows.output * (1 - t.strided)
-    asks = np.array([ask_a, ask_b, write * t.out_bytes / LINE * outputs]) / device.sms / per_row
+    ask_out = (write * t.out_bytes + c.l2_c * t.c_bytes) / LINE * outputs
+    asks = np.array([ask_a, ask_b, ask_out]) / device.sms / per_row
     late = c.unprefetched * (t.stream_splits > 1) * unprefetched
     return np.hstack([c.read * (a + b), *again, *asks, late])
 
@@ -237,18 +148,19 @@ def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return weighed.reshape(8, -1)
 
 
-def _reread(t: Traits, c: Constants) -> np.ndarray:
+def _reread(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
     short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
     pair = t.cluster_rows * t.cluster_columns == 2
     tile = c.reread + c.reread_alone * t.alone + c.reread_low * (t.rows < 192)
-    return tile + c.reread_short * short + c.reread_pair * pair * 64 / t.width
+    in_pair = c.reread_pair * 64 / t.width + c.straddling_pair * rows.lines
+    return tile + (c.reread_short + c.reread_scaled * t.block_scaled) * short + in_pair * pair
 
 
 def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
-    rate = c.wgmma + c.alone * t.alone
-    rate += t.promotes * np.where(t.alone, c.promoting_alone, c.promoting)
+    rate = c.wgmma + c.alone * t.alone + c.promoting * t.promotes
     columns = (t.width**4.0 + c.narrow**4) ** 0.25
-    return LINE * t.rows * columns * t.depth / device.flops_per_cycle * rate
+    pauses = c.pause * t.block_scaled * (t.rows % 128 == 0) * t.rows / 128 * (2 - t.width / 128)
+    return (LINE * t.rows * columns / device.flops_per_cycle * rate + pauses) * t.depth
 
 
 def _load_step(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:

@@ -21,9 +21,10 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
 CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 WORKSPACE_MARGIN = 0.015  # a smaller gain is not worth a workspace and a second launch
-# Among a model's other kernels, code has to be fetched again. That costs a kernel that can stream
-# this many cycles more than the others if it has an activation or a c. A race does not show it.
-COLD_STREAM_CYCLES = 2000
+
+# Two costs in a model, which a race of one kernel on cold operands does not show.
+COLD_STREAM_CYCLES = 2000  # to fetch a streaming kernel's code again, with an activation or a c
+LONE_MARGIN = 0.02  # a large tile with no multicast waits for L2, where the activations lie
 
 
 class Estimate(NamedTuple):
@@ -103,9 +104,15 @@ def _options(signature: Signature, device: Device, tuning: bool) -> Options:
     traits = Traits.of(list(zip(specs, choices, strict=True)), device)
     tiling = Tiling(traits, [spec.widths for spec in specs])
     models = {rows: Model(tiling, rows, device) for rows in STRADDLINGS}
-    margins = 1 + WORKSPACE_MARGIN * (traits.stream_splits > 1)
-    handicaps = COLD_STREAM_CYCLES * traits.can_stream * (traits.activated + traits.c_bytes > 0)
-    return Options(choices, transposed, margins, handicaps, tiling, models)
+    return Options(choices, transposed, *_surcharges(traits), tiling, models)
+
+
+def _surcharges(t: Traits) -> tuple[np.ndarray, np.ndarray]:
+    """Promoted tiles have one width, and so no cure but a workspace for a thin last wave."""
+    workspace = (t.stream_splits > 1) * (1 - t.promotes)
+    lone = (t.cluster_rows * t.cluster_columns == 1) * (1 - t.alone)
+    cold = t.can_stream * (t.activated + t.c_bytes > 0)
+    return 1 + WORKSPACE_MARGIN * workspace + LONE_MARGIN * lone, COLD_STREAM_CYCLES * cold
 
 
 def _launches(spec: KernelSpec, device: Device, tuning: bool) -> list[tuple[KernelConfig, int]]:
