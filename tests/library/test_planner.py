@@ -68,6 +68,20 @@ def test_the_plan_follows_the_shape():
     assert plan(4096, 50257, 768).spec.epilogue == "strided"
 
 
+def test_with_a_residual_a_kernel_that_can_stream_has_to_win_clearly():
+    leads = {True: [], False: []}  # the best streaming kernel's, by whether it is chosen
+    for m in range(16, 2049, 16):
+        problem = decision_for(Case(m, 768, 3072, residual=True), H100_SXM).lowered.problem
+        ranking = list(rank(problem, H100_SXM))
+        streaming, other = (
+            next(x for x in ranking if (x.choice.config.split == "stream") == streams)
+            for streams in (True, False)
+        )
+        leads[ranking[0] is streaming].append(other.seconds - streaming.seconds)
+    assert all(lead > 0.7e-6 for lead in leads[True])
+    assert any(lead > 0 for lead in leads[False])
+
+
 def test_a_large_unaligned_operand_is_copied_only_when_it_is_reused():
     assert decision_for(Case(8, 8192, 4095), H100_SXM).lowered.copies[1] is None
     assert all(decision_for(Case(4095, 4095, 4095), H100_SXM).lowered.copies)
