@@ -42,7 +42,7 @@ class Model:
         per_row = LINE * device.clock_hz / device.memory_bytes_per_second
 
         t = tiling.variants
-        kilos, blocks = t.rows * t.width / 1024, t.cluster_rows * t.cluster_columns
+        kilos, blocks = t.rows * t.width / 1024, t.multicast
         tensor, loads = _tensor_step(t, device, c), _load_step(t, rows, c)
         between, stores, last_epilogue = _epilogue(t, rows, c)
         ends_within = [(t.width % columns > 0) * (1 - t.swapped) for columns in (16, 32)]
@@ -70,7 +70,7 @@ class Model:
         )
         self._per_shared_tile = c.full_reduction * (t.stream_splits > 1) / t.resident
         self._all_busy = per_row * (1 - c.idle) * self._ones
-        blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
+        blocks = t.multicast * t.cluster_splits
         self._one_busy = per_row * c.idle * device.sms / blocks
         self._by_size = _size_costs(t, rows, device, per_row, c)
         threads = np.maximum(t.threads_a, t.threads_b)
@@ -150,7 +150,7 @@ def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def _reread(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
     short = np.maximum(t.cluster_rows, t.cluster_columns) < 4
-    pair = t.cluster_rows * t.cluster_columns == 2
+    pair = t.multicast == 2
     tile = c.reread + c.reread_alone * t.alone + c.reread_low * (t.rows < 192)
     in_pair = c.reread_pair * 64 / t.width + c.straddling_pair * rows.lines
     return tile + (c.reread_short + c.reread_scaled * t.block_scaled) * short + in_pair * pair
@@ -166,7 +166,7 @@ def _tensor_step(t: Traits, device: Device, c: Constants) -> np.ndarray:
 def _load_step(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
     stage_rows = t.rows + np.ceil(t.width / t.panel) * t.panel
     stages = np.minimum(t.ring_rows // stage_rows, t.most_stages)
-    blocks = t.cluster_rows * t.cluster_columns
+    blocks = t.multicast
     crossed = np.minimum(t.cluster_rows, t.cluster_columns) > 1
     latency = c.wide_latency * (blocks >= 4) + c.crossed_latency * crossed
     latency += c.tall_latency * (t.rows >= 192)
@@ -202,14 +202,14 @@ def _epilogue(t: Traits, rows: Straddling, c: Constants) -> tuple[np.ndarray, ..
 
 def _step_energy(t: Traits, device: Device, c: Constants) -> np.ndarray:
     """Of a whole cluster."""
-    blocks = t.cluster_rows * t.cluster_columns * t.cluster_splits
+    blocks = t.multicast * t.cluster_splits
     sums = LINE * t.rows * t.width / FULL_FLOPS_PER_CYCLE
     asked = t.rows / t.cluster_columns + t.width / t.cluster_rows
     return (c.sum_energy * sums + c.l2_energy * asked) * t.depth * blocks / device.sms
 
 
 def _start(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:
-    blocks = t.cluster_rows * t.cluster_columns
+    blocks = t.multicast
     kernel = c.launch + c.many_widths * t.many_widths + c.can_stream * t.can_stream
     kernel += c.teams * (1 - t.alone) + c.swapped_terms * t.swapped * (t.c_bytes + t.activated)
     streaming = c.reduction * (t.stream_splits > 1) + c.even_shares * t.even_shares

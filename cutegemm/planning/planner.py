@@ -110,7 +110,7 @@ def _options(signature: Signature, device: Device, tuning: bool) -> Options:
 def _surcharges(t: Traits) -> tuple[np.ndarray, np.ndarray]:
     """Promoted tiles have one width, and so no cure but a workspace for a thin last wave."""
     workspace = (t.stream_splits > 1) * (1 - t.promotes)
-    lone = (t.cluster_rows * t.cluster_columns == 1) * (1 - t.alone)
+    lone = (t.multicast == 1) * (1 - t.alone)
     cold = t.can_stream * (t.activated + t.c_bytes > 0)
     return 1 + WORKSPACE_MARGIN * workspace + LONE_MARGIN * lone, COLD_STREAM_CYCLES * cold
 

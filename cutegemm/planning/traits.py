@@ -99,6 +99,11 @@ class Traits(NamedTuple):
     out_bytes: Any  # for each sum
     c_bytes: Any
 
+    @property
+    def multicast(self) -> Any:
+        """The blocks of a cluster that share their loads."""
+        return self.cluster_rows * self.cluster_columns
+
     @staticmethod
     def of(plans: Sequence[tuple[KernelSpec, Choice]], device: Device) -> "Traits":
         """A choice's `swapped` here says whether it is so beside the shape's M and N."""
