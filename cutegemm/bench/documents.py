@@ -17,7 +17,16 @@ def write_document(content: Any, name: str, version: int) -> str:
 
 
 def load_document(path: Path, kind: type[Kind], name: str, version: int, command: str) -> Kind:
-    """Read any version up to `version`: a field that an earlier one lacks takes its default.
+    """As `read_document`, into a dataclass. A field that the file lacks takes its default."""
+    document = read_document(path, name, version, command)
+    try:
+        return _build(kind, document, "results")
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def read_document(path: Path, name: str, version: int, command: str) -> dict[str, Any]:
+    """Read any version up to `version`.
 
     Raises ValueError, naming the file and the fault, if `command` did not write it.
     """
@@ -32,10 +41,7 @@ def load_document(path: Path, kind: type[Kind], name: str, version: int, command
             f"{path} has format version {document.get('version')}, and this cutegemm reads up to "
             f"version {version}: use the cutegemm that wrote it"
         )
-    try:
-        return _build(kind, document, "results")
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    return document
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutegemm.bench.calibrate import VERSION, Measurements, judge
+from cutegemm.bench.calibrate import judge
+from cutegemm.bench.calibration.measurements import VERSION, Measurements
 from cutegemm.bench.case import LAYOUTS, Case
 from cutegemm.bench.choices import decision_for
 from cutegemm.cli import main

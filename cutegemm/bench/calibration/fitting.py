@@ -1,0 +1,81 @@
+"""The constants with which the cost model best explains some measurements."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cutegemm.bench.calibration.measurements import Measurements
+from cutegemm.bench.choices import decision_for
+from cutegemm.planning.constants import FITTED, Constants
+from cutegemm.planning.cost import Model
+from cutegemm.planning.device import Device
+from cutegemm.planning.tiling import Tiling
+from cutegemm.planning.traits import Shape, Straddling, Traits
+
+NEAR_TIE = 0.015  # plans that are predicted this close share the choice
+
+
+class Samples(NamedTuple):
+    """Every timing of some measurements, as the model sees it."""
+
+    tiling: Tiling  # with each plan at the width that was timed
+    shapes: Shape
+    rows: Straddling
+    cycles: np.ndarray
+    cases: np.ndarray  # the index of each one's
+
+    @staticmethod
+    def of(measured: Measurements) -> "Samples":
+        plans, shapes, rows, seconds, cases = [], [], [], [], []
+        for index, (case, race_) in enumerate(measured.races.items()):
+            for choice, time in race_.items():
+                lowered, plan, _ = decision_for(case, measured.device, choice)
+                plans.append((plan.spec, choice))
+                shapes.append(Shape.of(lowered.problem))
+                rows.append(Straddling.of(lowered.problem))
+                seconds.append(time)
+                cases.append(index)
+        traits = Traits.of(plans, measured.device)
+        return Samples(
+            Tiling(traits, [range(int(width), int(width) + 1) for width in traits.width]),
+            Shape(*np.array(shapes, dtype=float).T),
+            Straddling(*np.array(rows, dtype=float).T),
+            np.array(seconds) * measured.device.clock_hz,
+            np.array(cases),
+        )
+
+
+def fit(samples: Samples, device: Device) -> Constants:
+    """Least squares on the logarithm of the times, and on what a wrong choice would lose.
+
+    Most of each case's common error is forgiven, and slow candidates weigh less, because only the
+    order among the fast ones decides a plan.
+    """
+    from scipy.optimize import least_squares
+
+    tiling, shapes, rows, cycles, cases = samples
+    counts, firsts = tiling.count(shapes), np.unique(cases, return_index=True)[1]
+
+    def over_least(times: np.ndarray) -> np.ndarray:
+        return np.log(times / np.minimum.reduceat(times, firsts)[cases])
+
+    def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.bincount(cases, values * weights) / np.bincount(cases, weights)
+
+    loss = over_least(cycles)
+    weight = np.maximum(np.exp(-3 * loss), 0.15)
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        model = Model(tiling, rows, device, Constants(*values.tolist()))
+        predicted = model.predict(shapes, counts).cycles
+        error = np.log(predicted / cycles)
+        error = weight * (error - 0.8 * mean(error, weight)[cases])
+        error /= (1 + (error / 0.06) ** 2) ** 0.25  # an outlier counts for less
+        regret = mean(loss, np.exp(-over_least(predicted) / NEAR_TIE))
+        # A slight pull keeps in place a constant on which no measurement bears.
+        pull = 0.003 * (values - start) / np.maximum(start, 0.05)
+        return np.concatenate([error, 5 * regret, pull])
+
+    start = np.maximum(FITTED, 1e-3)
+    found = least_squares(residuals, start, bounds=(0, np.inf), x_scale="jac", max_nfev=25)
+    return Constants(*(float(f"{value:.3g}") if value > 1e-4 else 0.0 for value in found.x))
