@@ -8,6 +8,7 @@ judge FILE                compare the planner's choices with the fastest
 
 import argparse
 import json
+import os
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,11 +19,11 @@ from cutegemm.bench.calibration.training import training_cases
 from cutegemm.bench.case import Case
 from cutegemm.bench.choices import compile_ahead, decision_for, race, shortlist
 from cutegemm.bench.suites import SUITES
-from cutegemm.files import write_atomically
+from cutegemm.files import unwritable, write_atomically
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.device import local_device
 from cutegemm.planning.constants import CONSTANTS_FILE
-from cutegemm.planning.planner import rank
+from cutegemm.planning.planner import best_estimate, rank
 
 CANDIDATES = 14
 ROUNDS = 9
@@ -49,6 +50,29 @@ def judge(measured: Measurements) -> list[float]:
     return ratios
 
 
+def verdict(measured: Measurements) -> str:
+    """`judge`, summed up. It says how often the planner's own choice was not there to judge."""
+    ratios = judge(measured)
+    if not ratios:
+        raise ValueError("the planner has none of these candidates: measure again")
+    mean, over = statistics.geometric_mean(ratios), sum(ratio > 1.1 for ratio in ratios)
+    text = (
+        f"{len(ratios)} cases: the choice is {mean - 1:.1%} slower than the best candidate on "
+        f"average, and {max(ratios) - 1:.1%} at worst; {over} are over 10%"
+    )
+    device = measured.device
+    untimed = sum(
+        best_estimate(decision_for(case, device).lowered.problem, device).choice not in seconds
+        for case, seconds in measured.races.items()
+    )
+    if untimed:
+        text += (
+            f"\nIn {untimed} of the file's {len(measured.races)} cases the planner's choice was "
+            "not timed. Its favourite among those that were stands in, so measure again."
+        )
+    return text
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -58,26 +82,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--held-out", action="store_true", help="measure the `random` suite")
     arguments = parser.parse_args(argv)
     if arguments.action == "measure":
-        if fault := missing_gpu() or (arguments.file.exists() and f"{arguments.file} exists"):
+        taken = os.path.lexists(arguments.file) and f"{arguments.file} exists"
+        if fault := taken or unwritable(arguments.file) or missing_gpu():
             parser.error(f"cannot measure: {fault}")
         measured = measure(SUITES["random"] if arguments.held_out else training_cases(*TRAINING))
         write_atomically(arguments.file, measured.to_json().encode())
         return
     try:
         measured = Measurements.read(arguments.file)
+        if arguments.action == "fit":
+            text = json.dumps(fit(Samples.of(measured), measured.device)._asdict(), indent=1)
+            write_atomically(CONSTANTS_FILE, f"{text}\n".encode())
+        else:
+            text = verdict(measured)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    if arguments.action == "fit":
-        text = json.dumps(fit(Samples.of(measured), measured.device)._asdict(), indent=1) + "\n"
-        write_atomically(CONSTANTS_FILE, text.encode())
-        print(text, end="")
-    else:
-        ratios = judge(measured)
-        mean, over = statistics.geometric_mean(ratios), sum(ratio > 1.1 for ratio in ratios)
-        print(
-            f"{len(ratios)} cases: the choice is {mean - 1:.1%} slower than the best candidate on "
-            f"average, and {max(ratios) - 1:.1%} at worst; {over} are over 10%"
-        )
+    print(text)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cutegemm.cli import CommandError
 from cutegemm.cli.terminal import show
+from cutegemm.files import unwritable
 
 
 def check_output(path: Path, force: bool) -> None:
@@ -13,9 +14,8 @@ def check_output(path: Path, force: bool) -> None:
         raise CommandError(f"{path} is a folder: name a file")
     if os.path.lexists(path) and not force:
         raise CommandError(f"{path} exists: choose another name, or pass --force")
-    nearest = next(part for part in (path, *path.absolute().parents) if part.exists())
-    if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
-        raise CommandError(f"cannot write {path}: {nearest} is not writable as its folder")
+    if fault := unwritable(path):
+        raise CommandError(fault)
 
 
 def write_output(path: Path, content: bytes, force: bool) -> None:

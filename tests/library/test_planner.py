@@ -1,18 +1,13 @@
 """Plans and the cost model. None of it needs a GPU."""
 
 import itertools
-import json
 import math
-import statistics
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutegemm.bench.calibrate import judge
-from cutegemm.bench.calibration.measurements import VERSION, Measurements
 from cutegemm.bench.case import LAYOUTS, Case
 from cutegemm.bench.choices import decision_for
 from cutegemm.cli import main
@@ -22,7 +17,6 @@ from cutegemm.planning.planner import best_estimate, rank
 from cutegemm.planning.schedule import LIST_FIELDS
 from cutegemm.planning.spec import KernelConfig
 
-DATA = Path(__file__).parents[2] / "docs" / "data"
 H20 = Device("NVIDIA H20", 78, 1.98e9, 4e12, (78, 39, 24, 18, 14, 10, 8, 8))
 SLICE = Device("NVIDIA H100 MIG 1g.10gb", 16, 1.98e9, 4e11, (16, 8, 0, 0, 0, 0, 0, 0))
 
@@ -96,25 +90,6 @@ def test_the_model_reads_the_device():
     assert seconds(h200, 1, 28672, 4096) < 0.8 * seconds(H100_SXM, 1, 28672, 4096)
     assert seconds(h200, 8192, 8192, 8192) > 0.95 * seconds(H100_SXM, 8192, 8192, 8192)
     assert seconds(H20, 8192, 8192, 8192) > 5 * seconds(H100_SXM, 8192, 8192, 8192)
-
-
-def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
-    fitted, unseen = (
-        Measurements.read(DATA / f"{name}-h100.json") for name in ("calibration", "held-out")
-    )
-    assert not fitted.races.keys() & unseen.races.keys()
-    assert statistics.geometric_mean(judge(unseen)) < 1.03
-
-
-@pytest.mark.parametrize("version", range(1, VERSION))
-def test_measurements_of_earlier_versions_open_whole(tmp_path, version):
-    path = Path(__file__).with_name(f"calibration-v{version}.json")
-    stored, measured = json.loads(path.read_text())["races"], Measurements.read(path)
-    assert [[1e-6 * run[-1] for run in runs] for _, runs in stored] == [
-        list(race.values()) for race in measured.races.values()
-    ]
-    (tmp_path / "again.json").write_text(measured.to_json())
-    assert Measurements.read(tmp_path / "again.json") == measured
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,164 @@
+"""Fitting and judging the cost model. None of it needs a GPU."""
+
+import json
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cutegemm.bench import calibrate
+from cutegemm.bench.calibrate import TRAINING, judge, main
+from cutegemm.bench.calibration.fitting import Samples
+from cutegemm.bench.calibration.measurements import VERSION, Measurements
+from cutegemm.bench.calibration.training import training_cases
+from cutegemm.bench.case import Case
+from cutegemm.bench.choices import decision_for
+from cutegemm.bench.suites import SUITES
+from cutegemm.planning.constants import FITTED, Constants
+from cutegemm.planning.cost import Model
+from cutegemm.planning.device import H100_SXM
+from cutegemm.planning.planner import rank
+
+DATA = Path(__file__).parents[2] / "docs" / "data"
+CASE = Case(300, 2000, 1000)
+
+
+def favourites(case, count):
+    """The planner's best choices, with the seconds that it predicts."""
+    return dict(list(rank(decision_for(case, H100_SXM).lowered.problem, H100_SXM))[:count])
+
+
+def stored(tmp_path, races):
+    path = tmp_path / "races.json"
+    path.write_text(Measurements(H100_SXM, races).to_json())
+    return str(path)
+
+
+def predicted_seconds(races, constants):
+    tiling, shapes, rows, *_ = Samples.of(Measurements(H100_SXM, races))
+    model = Model(tiling, rows, H100_SXM, constants)
+    return model.predict(shapes, tiling.count(shapes)).cycles / H100_SXM.clock_hz
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    return capsys.readouterr().err
+
+
+@pytest.fixture(autouse=True)
+def constants_file(tmp_path, monkeypatch):
+    """No test may replace the package's own."""
+    monkeypatch.setattr(calibrate, "CONSTANTS_FILE", tmp_path / "constants.json")
+    return calibrate.CONSTANTS_FILE
+
+
+@pytest.fixture(scope="module")
+def races():
+    return {case: favourites(case, 6) for case in training_cases(*TRAINING)[::20]}
+
+
+def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
+    fitted, unseen = (
+        Measurements.read(DATA / f"{name}-h100.json") for name in ("calibration", "held-out")
+    )
+    assert not fitted.races.keys() & unseen.races.keys()
+    assert statistics.geometric_mean(judge(unseen)) < 1.03
+
+
+@pytest.mark.parametrize("version", range(1, VERSION))
+def test_measurements_of_earlier_versions_open_whole(tmp_path, version):
+    path = Path(__file__).with_name(f"calibration-v{version}.json")
+    stored, measured = json.loads(path.read_text())["races"], Measurements.read(path)
+    assert [[1e-6 * run[-1] for run in runs] for _, runs in stored] == [
+        list(race.values()) for race in measured.races.values()
+    ]
+    (tmp_path / "again.json").write_text(measured.to_json())
+    assert Measurements.read(tmp_path / "again.json") == measured
+
+
+def test_no_benchmark_has_a_shape_that_the_model_is_fitted_to():
+    fitted = [*training_cases(*TRAINING), *Measurements.read(DATA / "calibration-h100.json").races]
+    benchmarked = {(case.m, case.n, case.k) for suite in SUITES.values() for case in suite}
+    assert not [case for case in fitted if (case.m, case.n, case.k) in benchmarked]
+
+
+def test_the_fit_and_the_planner_predict_the_same_times(races):
+    planned = [seconds for race in races.values() for seconds in race.values()]
+    assert predicted_seconds(races, FITTED) == pytest.approx(planned, rel=1e-9)
+
+
+def test_fit_learns_a_slower_gpu(tmp_path, races, constants_file):
+    slower = FITTED._replace(wgmma=1.3 * FITTED.wgmma, launch=FITTED.launch + 2000)
+    truth = predicted_seconds(races, slower)
+    times = iter(truth)
+    timed = {case: {choice: next(times) for choice in race} for case, race in races.items()}
+    main(["fit", stored(tmp_path, timed)])
+
+    def mean_error(constants):
+        return np.abs(predicted_seconds(races, constants) / truth - 1).mean()
+
+    assert mean_error(FITTED) > 0.1
+    assert mean_error(Constants(**json.loads(constants_file.read_text()))) < 0.02
+
+
+def test_judge_compares_the_choice_with_the_fastest(tmp_path, capsys):
+    first, second = favourites(CASE, 2)
+    main(["judge", stored(tmp_path, {CASE: {first: 12e-6, second: 10e-6}})])
+    assert capsys.readouterr().out == (
+        "1 cases: the choice is 20.0% slower than the best candidate on average, "
+        "and 20.0% at worst; 1 are over 10%\n"
+    )
+
+
+def test_judge_says_when_the_choice_was_not_timed(tmp_path, capsys):
+    _, second, third = favourites(CASE, 3)
+    main(["judge", stored(tmp_path, {CASE: {second: 21e-6, third: 20e-6}})])
+    report = capsys.readouterr().out
+    assert "5.0% at worst" in report
+    assert "In 1 of the file's 1 cases the planner's choice was not timed" in report
+
+
+def test_judge_refuses_races_of_other_kernels_alone(tmp_path, capsys):
+    (first,) = favourites(CASE, 1)
+    other = first._replace(config=replace(first.config, stages=2))
+    path = stored(tmp_path, {CASE: {other: 1e-5}})
+    assert "none of these candidates" in refusal(capsys, "judge", path)
+
+
+@pytest.mark.parametrize("action", ["fit", "judge"])
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (lambda text: text[:-20], "is not JSON"),
+        (lambda text: f"[{text}]", "was not written by"),
+        (lambda text: text.replace(f'"version":{VERSION}', '"version":99'), "format version 99"),
+        (lambda text: text.replace('"device"', '"gpu"'), "damaged: KeyError('device')"),
+        (lambda text: text.replace('"stages"', '"rings"'), "'rings'"),
+        (lambda text: text.replace("[[0,", "[[7,"), "damaged: IndexError"),
+        (lambda text: text.replace("[[[300,", "[[[0,"), "at least 1"),
+        (lambda text: text.replace("12.5]", "0]"), "positive"),
+        (lambda text: text.replace("12.5]", "NaN]"), "positive"),
+        (lambda text: json.dumps(json.loads(text) | {"races": []}), "no case"),
+    ],
+)
+def test_a_damaged_file_is_named_with_its_fault(
+    tmp_path, capsys, constants_file, action, damage, fault
+):
+    path = Path(stored(tmp_path, {CASE: dict.fromkeys(favourites(CASE, 1), 12.5e-6)}))
+    path.write_text(damage(path.read_text()))
+    message = refusal(capsys, action, str(path))
+    assert str(path) in message and fault in message
+    assert not constants_file.exists()
+
+
+def test_measure_refuses_at_once_what_it_could_not_store(tmp_path, capsys):
+    taken, link = tmp_path / "taken.json", tmp_path / "link.json"
+    taken.write_text("mine")
+    link.symlink_to(tmp_path / "nowhere")
+    assert f"{taken} exists" in refusal(capsys, "measure", str(taken))
+    assert f"{link} exists" in refusal(capsys, "measure", str(link))
+    assert "not writable" in refusal(capsys, "measure", str(taken / "below.json"))
+    assert taken.read_text() == "mine"
