@@ -1,17 +1,26 @@
 """Block scales, which travel through the ring beside their operands."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
+from cutlass.experimental import primitives
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.ring import Ring
 from cutegemm.kernels.scheduler import Work
 from cutegemm.planning.signature import SCALE_BLOCK
-from cutegemm.planning.spec import KernelSpec
+from cutegemm.planning.spec import BULK_SCALES, KernelSpec
+
+
+class Span(NamedTuple):
+    """A tile's scales from some row or block of rows on, for the first block of K."""
+
+    start: cute.Pointer
+    inside: Int32  # how many there are up to the tile's edge, or the matrix's
 
 
 def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tensor, ...]:
@@ -20,10 +29,9 @@ def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tenso
         return ()
     config, tensors = spec.config, []
     blocks = config.tile_k // SCALE_BLOCK
-    for rows, each in zip((config.tile_m, config.tile_n), spec.scale_rows, strict=True):
-        count = rows // each
-        pitch = count + count % 2  # a thread reads its two columns' scales at once
-        memory = shared.allocate_array(Float32, pitch * blocks * config.stages, byte_alignment=8)
+    for count in spec.scale_counts:
+        pitch = count + -count % BULK_SCALES
+        memory = shared.allocate_array(Float32, pitch * blocks * config.stages, byte_alignment=16)
         shape, stride = (count, blocks, config.stages), (1, pitch, pitch * blocks)
         tensors.append(cute.make_tensor(memory, cute.make_layout(shape, stride=stride)))
     return tuple(tensors)
@@ -33,8 +41,10 @@ def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tenso
 class ScaleLoader:
     """One of two more producer warps, with the methods of `Loader`.
 
-    They copy scale by scale with cp.async, since TMA would need one memory order and rows in fours.
     Each takes every other step: beside busy consumers, one cannot keep up with the smaller tiles.
+    cp.async copies scales of any order, one by one, but slows the wgmmas of a large tile. So such a
+    tile's come in bulk where they can. Rows past the edge keep stale scales: no sum of theirs is
+    stored.
     """
 
     spec: KernelSpec
@@ -48,46 +58,131 @@ class ScaleLoader:
 
     @cute.jit
     def load(self, work: Work, position: Uint32) -> None:
-        lanes = tuple(self._lane(operand, work) for operand in (0, 1))
-        for step in cutlass.range(
-            Int32(position + Uint32(self.parity)) & 1, work.steps, 2, unroll=1
-        ):
-            stage = self.ring.wait_empty(position + step)
-            for operand in cutlass.range_constexpr(2):
-                self._load(operand, *lanes[operand], work.k_tile(step), stage)
-            self.ring.publish_copies(position + step)
+        config, first = self.spec.config, Int32(position + Uint32(self.parity)) & 1
+        if cutlass.const_expr(config.consumers == 1 or config.tile_k > SCALE_BLOCK):
+            self._load_singly(work, position, first)
+        elif self._suits_bulk(0, work) & self._suits_bulk(1, work):
+            self._load_in_bulk(work, position, first)
+        else:
+            self._load_singly(work, position, first)
 
-    def _lane(self, operand: int, work: Work) -> tuple[cute.Pointer, Int32]:
-        """This lane's first scale in a tile, and how many there are from it to the edge."""
+    def _span(self, operand: int, work: Work, skipped: Int32 | int) -> Span:
         mScale, rows = self.mScales[operand], self.spec.scale_rows[operand]
-        row = Uint32((work.top, work.left)[operand] + cute.arch.lane_idx() * rows)
+        row = Uint32((work.top, work.left)[operand] + skipped * rows)
         first = Int32(row // (SCALE_BLOCK if rows > 1 else 1))
-        room = cute.size(self.sScales[operand], mode=[0]) - cute.arch.lane_idx()
+        inside = cutlass.min(mScale.shape[0] - first, self.spec.scale_counts[operand] - skipped)
         start = mScale.iterator + cute.crd2idx((first, 0, *work.batch), mScale.layout)
-        return _settled(start), cutlass.min(mScale.shape[0] - first, room)
+        start = cute.make_ptr(Float32, _settled(start.toint()), cute.AddressSpace.gmem)
+        return Span(start, _settled(inside))
+
+    def _source(self, operand: int, span: Span, k_block: Int32) -> cute.Pointer:
+        return span.start + Int64(Uint32(k_block)) * self.mScales[operand].stride[1]
 
     @cute.jit
-    def _load(
-        self,
-        operand: cutlass.Constexpr,
-        start: cute.Pointer,
-        inside: Int32,
-        k_tile: Int32,
-        stage: Int32,
+    def _load_singly(self, work: Work, position: Uint32, first: Int32) -> None:
+        spans = tuple(self._span(operand, work, cute.arch.lane_idx()) for operand in (0, 1))
+        for step in cutlass.range(first, work.steps, 2, unroll=1):
+            stage = self.ring.wait_empty(position + step)
+            for operand in cutlass.range_constexpr(2):
+                self._copy_each(operand, spans[operand], work.k_tile(step), stage)
+            self.ring.publish_copies(position + step)
+
+    @cute.jit
+    def _copy_each(
+        self, operand: cutlass.Constexpr, span: Span, k_tile: Int32, stage: Int32
     ) -> None:
-        """Rows past the edge keep stale scales, since their sums are never stored."""
         mScale, sScale = self.mScales[operand], self.sScales[operand][None, None, stage]
         count, blocks = sScale.shape
         for block in cutlass.range_constexpr(blocks):
             last = mScale.shape[1] - 1  # a block of zeros beyond it needs a finite scale too
-            source = start + cutlass.min(k_tile * blocks + block, last) * mScale.stride[1]
+            source = self._source(operand, span, cutlass.min(k_tile * blocks + block, last))
             target = sScale[None, block].iterator + cute.arch.lane_idx()
             if count <= 32 or mScale.stride[0] == 1:
-                _copy(source, target, inside, count)
+                _copy(source, target, span.inside, count)
             else:
-                for i in cutlass.range(0, inside, 32, unroll=1):
+                for i in cutlass.range(0, span.inside, 32, unroll=1):
                     _copy(source, target + i, Int32(1), 1)
                     source += 32 * mScale.stride[0]
+
+    def _suits_bulk(self, operand: int, work: Work) -> Boolean:
+        """Scales of single rows have to lie side by side, in whole units of 16 bytes."""
+        if self.spec.scale_rows[operand] > 1:
+            return Boolean(True)
+        (start, inside), stride = self._span(operand, work, 0), self.mScales[operand].stride
+        in_units = (Int32(start.toint() // 4) | inside | Int32(stride[1])) % BULK_SCALES == 0
+        return in_units & (stride[0] == 1) & (inside > 0)
+
+    @cute.jit
+    def _load_in_bulk(self, work: Work, position: Uint32, first: Int32) -> None:
+        spans = tuple(self._span(x, work, self._own_scale(x)) for x in (0, 1))
+        held = Float32(0)
+        for step in cutlass.range(first, work.steps, 2, unroll=1):
+            stage = self.ring.wait_empty(position + step)
+            held = self._bulk_step(spans, work, step, stage, held)
+            self.ring.publish_together(position + step)
+
+    def _bulk_step(
+        self, spans: tuple[Span, ...], work: Work, step: Int32, stage: Int32, held: Float32
+    ) -> Float32:
+        """The copies go first, since `_deal` may wait for memory. At most one operand needs it."""
+        rows = self.spec.scale_rows
+        for x in sorted((0, 1), key=rows.__getitem__):
+            if rows[x] == 1:
+                self._copy_all(x, spans[x], work.k_tile(step), stage)
+            else:
+                held = self._deal(x, spans[x], work, step, stage, held)
+        return held
+
+    @cute.jit
+    def _copy_all(
+        self, operand: cutlass.Constexpr, span: Span, k_tile: Int32, stage: Int32
+    ) -> None:
+        source, target = self._source(operand, span, k_tile), self.sScales[operand][None, 0, stage]
+        with cute.arch.elect_one():
+            barrier = self.ring.expect_more(stage, 4 * span.inside)
+            _copy_bulk(source, target.iterator, span.inside, barrier)
+
+    def _held_steps(self, operand: int) -> int:
+        return 32 >> (self.spec.scale_counts[operand] - 1).bit_length()
+
+    def _own_scale(self, operand: int) -> Int32 | int:
+        if self.spec.scale_rows[operand] == 1:
+            return 0
+        return Int32(Uint32(cute.arch.lane_idx()) // self._held_steps(operand))
+
+    @cute.jit
+    def _deal(
+        self,
+        operand: cutlass.Constexpr,
+        span: Span,
+        work: Work,
+        step: Int32,
+        stage: Int32,
+        held: Float32,
+    ) -> Float32:
+        """A step has only a few scales of whole blocks. One load brings those of several steps, a
+        scale to each lane, and a lane stores its own when its step comes."""
+        steps = self._held_steps(operand)
+        turn, own_turn = Uint32(step) // 2 % steps, Uint32(cute.arch.lane_idx()) % steps
+        if (turn == 0) & (span.inside > 0):
+            own_step = cutlass.min(step + 2 * Int32(own_turn), work.steps - 1)
+            held = cute.make_tensor(self._source(operand, span, work.k_tile(own_step)), 1)[0]
+        if (turn == own_turn) & (span.inside > 0):
+            _store(self.sScales[operand], (self._own_scale(operand), 0, stage), held)
+        return held
+
+
+def _store(tensor: cute.Tensor, place: tuple, value: Float32) -> None:
+    tensor[place] = value
+
+
+def _copy_bulk(
+    source: cute.Pointer, target: cute.Pointer, count: Int32, barrier: cute.Pointer
+) -> None:
+    in_cluster = cute.make_ptr(Float32, target.toint(), cute.AddressSpace.dsmem)
+    primitives.cp_async_bulk_shared_cluster_global(
+        in_cluster.to_llvm_ptr(), source.to_llvm_ptr(), barrier.to_llvm_ptr(), 4 * count
+    )
 
 
 def _copy(source: cute.Pointer, target: cute.Pointer, inside: Int32, count: int) -> None:
@@ -105,10 +200,9 @@ def _copy(source: cute.Pointer, target: cute.Pointer, inside: Int32, count: int)
     llvm.inline_asm(None, inputs, code, "l,r,r,~{memory}", has_side_effects=True)
 
 
-def _settled(pointer: cute.Pointer) -> cute.Pointer:
-    """Hides how an address was made, so that it is kept and not made again in every step."""
-    inputs = [pointer.toint().ir_value()]
-    same = llvm.inline_asm(
-        Int64.mlir_type, inputs, "mov.b64 $0, $1;", "=l,l", has_side_effects=True
-    )
-    return cute.make_ptr(Float32, Int64(same), cute.AddressSpace.gmem)
+def _settled(value: Int32 | Int64) -> Int32 | Int64:
+    """Hides how a number was made, so that it is kept and not made again in every step."""
+    code, registers = f"mov.b{value.width} $0, $1;", "=l,l" if value.width == 64 else "=r,r"
+    inputs = [value.ir_value()]
+    same = llvm.inline_asm(inputs[0].type, inputs, code, registers, has_side_effects=True)
+    return type(value)(same)

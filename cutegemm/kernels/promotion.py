@@ -17,20 +17,23 @@ from cutegemm.kernels.mainloop import FixedMultiplier, wgmma
 from cutegemm.kernels.named_barriers import await_turn, pass_turn
 from cutegemm.planning.config import WARP_ROWS, WGMMA_ROWS
 from cutegemm.planning.signature import SCALE_BLOCK
+from cutegemm.planning.spec import KernelSpec
 
 
 @dataclass(frozen=True)
 class PromotingMultiplier(FixedMultiplier):
     sScales: tuple[cute.Tensor, ...]  # A's and B's (SCALE, K_BLOCK, STAGE)
     consumer: Int32
+    scales: tuple[cute.Tensor, ...]  # this thread's of A and of B, for the sums that are being made
     sums: cute.Tensor  # (MMA, 1, 1): one set of narrow sums, or the compiler keeps two and spills
 
     @staticmethod
     def around(plain: FixedMultiplier, sScales: tuple, consumer: Int32) -> "PromotingMultiplier":
         mma = wgmma(plain.spec)
         sums = cute.make_rmem_tensor(mma.partition_shape_C(mma.shape_mnk[:2]), Float32)
+        scales = sScales and _scale_registers(plain.spec)
         multiplier = PromotingMultiplier(
-            **vars(plain), sScales=sScales, consumer=consumer, sums=sums
+            **vars(plain), sScales=sScales, consumer=consumer, scales=scales, sums=sums
         )
         if multiplier._takes_turns():
             multiplier._give_first_turn()
@@ -63,16 +66,14 @@ class PromotingMultiplier(FixedMultiplier):
         stage, bands = self.ring.stage(position), cute.size(self.acc, mode=[1])
         parts = list(itertools.product(range(self.spec.config.tile_k // SCALE_BLOCK), range(bands)))
         for part, following in zip(parts, [*parts[1:], None], strict=True):
-            scales = self.sScales and self._scales(self.sScales, *part, stage)
             if following is None and start_next:
                 self.ring.wait_full(position + 1)
             warpgroup.wait_group(0)  # keeps the sums from being read while they are being made
             if following is None:
                 self.ring.release(position)
             sums, acc = self.sums[None, 0, 0].load(), self.acc[None, part[1], 0]
-            acc.store(
-                acc.load() + (sums * (scales[0].load() * scales[1].load()) if scales else sums)
-            )
+            scales = [each.load().reshape(sums.shape) for each in self.scales]
+            acc.store(acc.load() + (sums * (scales[0] * scales[1]) if scales else sums))
             if following is not None:
                 self._start_sums(*following, stage)
             elif start_next:
@@ -88,6 +89,8 @@ class PromotingMultiplier(FixedMultiplier):
         for k in range(block * depth, (block + 1) * depth):
             mma.set(warpgroup.Field.ACCUMULATE, k % depth > 0)
             cute.gemm(mma, sums, tCrA[None, None, k, stage], self.tCrB[None, None, k, stage], sums)
+            if self.scales and k % depth == 1:  # the warp has to wait for the tensor cores anyway
+                self._read_scales(block, band, stage)
         warpgroup.commit_group()
         self._pass_turn()
 
@@ -108,15 +111,10 @@ class PromotingMultiplier(FixedMultiplier):
         if self._takes_turns():
             pass_turn(self.consumer, self.spec.config.consumers)
 
-    def _scales(
-        self, sScales: tuple[cute.Tensor, ...], block: int, band: int, stage: Int32
-    ) -> tuple[cute.Tensor, cute.Tensor]:
-        """A's and B's scale for each of this thread's sums, as views of a few registers.
-
-        A thread has two adjacent columns of every eight, in two rows that are eight apart.
-        """
-        (a_rows, b_rows), eights = self.spec.scale_rows, self.spec.config.tile_n // 8
-        sA, sB = (each[None, block, stage] for each in sScales)
+    def _read_scales(self, block: int, band: int, stage: Int32) -> None:
+        """A thread has two adjacent columns of every eight, in two rows that are eight apart."""
+        (a_rows, b_rows), (a, b) = self.spec.scale_rows, self.scales
+        sA, sB = (each[None, block, stage] for each in self.sScales)
         lane, warp = Uint32(cute.arch.lane_idx()), Uint32(cute.arch.warp_idx()) % 4
         row = (
             Uint32(self.consumer) * self.spec.config.consumer_rows
@@ -124,25 +122,23 @@ class PromotingMultiplier(FixedMultiplier):
             + warp * WARP_ROWS
             + lane // 4
         )
-        a = _registers([sA[Int32((row + below) // a_rows)] for below in (0, 8)])
+        for below in (0, 1):
+            a[2 * below] = sA[Int32((row + 8 * below) // a_rows)]
         if b_rows == 1:
-            columns = (8 * i + j + Int32(lane % 4) * 2 for i in range(eights) for j in (0, 1))
-            b = _registers([sB[column] for column in columns])
+            for eight, column in itertools.product(range(self.spec.config.tile_n // 8), (0, 1)):
+                b[4 * eight + column] = sB[8 * eight + column + Int32(lane % 4) * 2]
         else:
-            b = _registers([sB[8 * i // b_rows] for i in range(eights)])
-        b_stride = (1, 0, 2) if b_rows == 1 else (0, 0, 1)
-        return _view(a, eights, (0, 1, 0)), _view(b, eights, b_stride)
+            for i in range(self.spec.scale_counts[1]):
+                b[i * b_rows // 2] = sB[i]
 
 
-def _registers(values: list[Float32]) -> cute.Tensor:
-    tensor = cute.make_rmem_tensor(len(values), Float32)
-    for i, value in enumerate(values):
-        tensor[i] = value
-    return tensor
-
-
-def _view(registers: cute.Tensor, eights: int, stride: tuple) -> cute.Tensor:
-    """(COLUMN, ROW, EIGHT)."""
-    return cute.make_tensor(
-        registers.iterator, cute.make_layout(((2, 2, eights),), stride=(stride,))
+def _scale_registers(spec: KernelSpec) -> tuple[cute.Tensor, ...]:
+    """A's and B's scale for each of a thread's sums, (COLUMN, ROW, EIGHT), in a few registers."""
+    b_rows, eights = spec.scale_rows[1], spec.config.tile_n // 8
+    a = (2, 2, eights), (0, 1, 0)
+    by_column = (2, 2, eights), (1, 0, 2)
+    by_block = (2, 2, (b_rows // 8, spec.scale_counts[1])), (0, 0, (0, 1))
+    return tuple(
+        cute.make_rmem_tensor(cute.make_layout((shape,), stride=(stride,)), Float32)
+        for shape, stride in (a, by_column if b_rows == 1 else by_block)
     )

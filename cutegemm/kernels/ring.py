@@ -97,6 +97,11 @@ class Ring:
         cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, tma_bytes)
         return self.full + stage
 
+    def expect_more(self, stage: Int32, tma_bytes: Int32) -> cute.Pointer:
+        """The same, with no arrival: that has to follow."""
+        cute.arch.mbarrier_expect_tx(self.full + stage, tma_bytes)
+        return self.full + stage
+
     def publish_stores(self, position: Uint32) -> None:
         """By each of four warps that have filled a part of the stage with ordinary stores."""
         cute.arch.fence_view_async_shared()  # wgmma would not otherwise see this lane's stores
@@ -107,6 +112,12 @@ class Ring:
     def publish_copies(self, position: Uint32) -> None:
         """By every lane of a warp. Each arrives when its cp.asyncs have landed."""
         cute.arch.cp_async_mbarrier_arrive_noinc(self.full + self.stage(position))
+
+    def publish_together(self, position: Uint32) -> None:
+        """Instead of that, if there are none: one lane arrives for all, which is quicker."""
+        cute.arch.sync_warp()  # only when all have stored their scales
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full + self.stage(position), arrive_count=32)
 
     def wait_full(self, position: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""

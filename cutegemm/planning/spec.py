@@ -14,6 +14,7 @@ SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # what CUDA keeps of it for each block
 BARRIER_BYTES = 8
 SWIZZLE_BYTES = 128  # the widest
+BULK_SCALES = 4  # in the 16 bytes to which a bulk copy's addresses and size are aligned
 MAX_STAGES = 8  # of a tile that is narrowed
 
 
@@ -153,6 +154,12 @@ class KernelSpec:
         return a, b
 
     @property
+    def scale_counts(self) -> tuple[int, int]:
+        """A's and b's block scales in a tile, for one block of K."""
+        a_rows, b_rows = self.scale_rows
+        return self.config.tile_m // a_rows, self.config.tile_n // b_rows
+
+    @property
     def partial_strides(self) -> tuple[int, int]:
         """Of a tile of sums in shared memory, padded against bank conflicts."""
         if self.signature.out_major == "n":
@@ -233,11 +240,9 @@ class KernelSpec:
             floats += length * (signature.bias_dtype is not None)
             floats += (config.tile_n + config.consumer_rows) * signature.row_scaled
             floats *= config.consumers
-        if signature.block_scaled:  # each operand's are rounded up to whole pairs
-            tile = (config.tile_m, config.tile_n)
-            counts = (rows // each for rows, each in zip(tile, self.scale_rows, strict=True))
+        if signature.block_scaled:
             blocks = config.stages * config.tile_k // SCALE_BLOCK
-            floats += blocks * sum(count + count % 2 for count in counts)
+            floats += blocks * sum(count + -count % BULK_SCALES for count in self.scale_counts)
         return config.stages * self.stage_bytes + 2 * BARRIER_BYTES * self.most_stages + 4 * floats
 
     @property

@@ -40,6 +40,17 @@ def scaled(m, n, k, recipe="row", dtypes=(E4M3, E4M3), device="cuda", **terms):
     return request, [exact.relu() if request.activation else exact]
 
 
+def side_by_side(request, offset=0):
+    """With adjacent rows' scales adjacent in memory, from so many floats past an aligned start."""
+
+    def packed(scales):
+        *groups, deep, rows = scales.shape
+        wide = scales.new_full((*groups, deep, rows + 4 + -rows % 4), torch.nan)
+        return wide[..., offset : offset + rows].copy_(scales)
+
+    return request._replace(scale_a=packed(request.scale_a.T).T, scale_b=packed(request.scale_b))
+
+
 def kept(m, n, k, device="cuda", **terms):
     a, w, bias = (integers(*shape, device=device) for shape in ((m, k), (n, k), (n,)))
     exact = a.float() @ w.float().T + bias + terms.get("c", 0)

@@ -102,6 +102,20 @@ def test_exact_with_block_scales(kernel):
         assert_exact(choice, *forms.scaled(*shape, "block"), every=False)
 
 
+@each_of("promoted")
+@pytest.mark.parametrize("recipe", ["block", "strips", "block by strips"])
+def test_exact_with_block_scales_that_can_come_in_bulk(kernel, recipe):
+    """K is deep enough for every lane to fetch a second scale. The last two cannot after all."""
+    deep = [((264, 1096, 8208), kernel._replace(splits=splits)) for splits in (1, 0)]
+    for shape, choice in [*trials(kernel), *deep[: 1 + (kernel.config.split == "stream")]]:
+        request, expected = forms.scaled(*shape, recipe)
+        assert_exact(choice, forms.side_by_side(request), expected, every=False)
+    request, expected = forms.scaled(520, 1096, 720, recipe)
+    assert_exact(kernel, forms.side_by_side(request, offset=1), expected, every=False)
+    request, expected = forms.scaled(518, 1096, 720, recipe)
+    assert_exact(kernel, forms.side_by_side(request), expected, every=False)
+
+
 @each_of("gated")
 def test_exact_when_gated(kernel):
     for shape, choice in trials(kernel):
@@ -112,7 +126,10 @@ def test_exact_when_gated(kernel):
 @pytest.mark.parametrize(("mode", "recipe"), [("m", None), ("m", "block"), ("k", None)])
 def test_exact_in_groups(kernel, mode, recipe):
     shape = (3000, 2056, 400) if mode == "m" else (904, 1096, 3000)
-    assert_exact(kernel, *forms.grouped(mode, [0, 130, 130, 131, 700, 2999], *shape, recipe))
+    request, expected = forms.grouped(mode, [0, 130, 130, 131, 700, 2999], *shape, recipe)
+    assert_exact(kernel, request, expected)
+    if recipe:  # in bulk, for the groups that start on a multiple of four rows
+        assert_exact(kernel, forms.side_by_side(request), expected)
 
 
 @every_kernel
