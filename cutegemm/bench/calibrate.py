@@ -3,6 +3,7 @@
 measure FILE              time the best candidates for each training shape (needs the GPU)
 measure --held-out FILE   the same for shapes that are never fitted to
 fit FILE                  rewrite planning/constants.json
+train FILE                rewrite planning/network.json, which corrects the fitted model
 judge FILE                compare the planner's choices with the fastest
 """
 
@@ -14,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cutegemm.bench.calibration.fitting import Samples, fit
+from cutegemm.bench.calibration.learning import train
 from cutegemm.bench.calibration.measurements import Measurements
 from cutegemm.bench.calibration.training import training_cases
 from cutegemm.bench.case import Case
@@ -23,9 +25,10 @@ from cutegemm.files import unwritable, write_atomically
 from cutegemm.gpu import missing_gpu
 from cutegemm.jit.device import local_device
 from cutegemm.planning.constants import CONSTANTS_FILE
+from cutegemm.planning.correction import FINALISTS, NETWORK_FILE
 from cutegemm.planning.planner import best_estimate, rank
 
-CANDIDATES = 14
+CANDIDATES = FINALISTS
 ROUNDS = 9
 TRAINING = 120, 11  # count and seed
 
@@ -77,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("action", choices=("measure", "fit", "judge"))
+    parser.add_argument("action", choices=("measure", "fit", "train", "judge"))
     parser.add_argument("file", type=Path)
     parser.add_argument("--held-out", action="store_true", help="measure the `random` suite")
     arguments = parser.parse_args(argv)
@@ -93,6 +96,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arguments.action == "fit":
             text = json.dumps(fit(Samples.of(measured), measured.device)._asdict(), indent=1)
             write_atomically(CONSTANTS_FILE, f"{text}\n".encode())
+        elif arguments.action == "train":
+            write_atomically(NETWORK_FILE, train(measured).to_json().encode())
+            text = f"wrote {NETWORK_FILE}"
         else:
             text = verdict(measured)
     except (OSError, ValueError) as error:

@@ -6,6 +6,7 @@ These overlap, and so combine in a soft maximum. What nothing overlaps is added.
 would draw more than the card's power is slowed.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +18,17 @@ from cutegemm.planning.tiling import Counts, Tiling
 from cutegemm.planning.traits import LINE, Shape, Straddling, Traits
 
 _EVERY_LIMIT = np.ones(4)
+_EIGHT_ROWS, _NINE_ROWS = (itemgetter(*range(n)) for n in (8, 9))  # quicker than unpacking
 
 
 class Prediction(NamedTuple):
-    """For each plan, in cycles."""
+    """For each plan."""
 
     cycles: np.ndarray
-    limits: np.ndarray  # the loop, the stores, the memory and L2
-    fixed: np.ndarray
     at_full_clock: np.ndarray
+    # (FIGURE, PLAN): the cycles of the loop, the stores, the memory, L2 and the fixed costs, and
+    # then the counts from which those were made.
+    figures: np.ndarray
 
 
 class Model:
@@ -79,7 +82,7 @@ class Model:
     def predict(self, shape: Shape, counts: Counts) -> Prediction:
         plans, (m, n, k, batch, _) = self._plans, shape
         variant, down, across, tiles, waves, steps = counts
-        fields = self._by_variant.take(variant, 0).T
+        fields = _NINE_ROWS(self._by_variant.take(variant, 0).T)
         pace, between, stores, reread, write, output, slot, ends, energy = fields
         unprefetched = (m * k * LINE < PREFETCHED_BYTES) & (n * k * LINE < PREFETCHED_BYTES)
         sizes = np.array((m * k * batch, n * k * batch, k * batch, m * n * batch, unprefetched))
@@ -103,20 +106,21 @@ class Model:
         memory = (first + write * outputs + again * reread) * row_cycles
         l2 = (across * ask_a + down * ask_b + ask_out) * row_cycles
 
-        limits = np.array((loop, before_last * stores, memory, l2))
         reduction = (last * slot + self._per_part) * parts + last * self._per_shared_tile + late
         fixed = ends + output * outputs + reduction
-        free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(limits))))) + fixed
+        costs = loop, before_last * stores, memory, l2, fixed
+        figures = np.array((*costs, a, b, steps, down, across, waves, parts))
+        free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(figures[:4]))))) + fixed
         cycles = np.maximum(free, free * self._unslowed + all_steps * energy)
-        return Prediction(cycles, limits, fixed, free)
+        return Prediction(cycles, free, figures)
 
     def bound(self, counts: Counts, prediction: Prediction, plan: int) -> str:
         """What takes one plan longest."""
         if prediction.cycles[plan] > prediction.at_full_clock[plan]:
             return "power"
         loop = "an SM's loads" if self._waits_for_loads[counts.variant[plan]] else "tensor cores"
-        times = [*prediction.limits[:, plan], prediction.fixed[plan]]
-        return (loop, "an SM's stores", "memory", "L2", "fixed costs")[times.index(max(times))]
+        names = loop, "an SM's stores", "memory", "L2", "fixed costs"
+        return names[prediction.figures[: len(names), plan].argmax()]
 
 
 def _size_costs(
@@ -142,10 +146,10 @@ def _size_costs(
     return np.hstack([c.read * (a + b), *again, *asks, late])
 
 
-def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _weigh(costs: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
     """By one shape's sizes or, for a fit, by each plan's own."""
     weighed = sizes.dot(costs) if sizes.ndim == 1 else (np.tile(sizes, 8) * costs).sum(0)
-    return weighed.reshape(8, -1)
+    return _EIGHT_ROWS(weighed.reshape(8, -1))
 
 
 def _reread(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from cutegemm.planning import candidates
 from cutegemm.planning.config import KernelConfig
+from cutegemm.planning.correction import FINALISTS, Correction, is_in_range, stored_network
 from cutegemm.planning.cost import Model, Prediction
 from cutegemm.planning.device import Device
 from cutegemm.planning.plan import Choice, spec_for
@@ -21,6 +22,10 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 GROUP_CLUSTERS = {"m": ((1, 1), (1, 2)), "k": CLUSTERS[:3]}  # taller ones pad each group more
 CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 WORKSPACE_MARGIN = 0.015  # a smaller gain is not worth a workspace and a second launch
+
+# Candidates in a race share one clock, so the network cannot see which of them draws less power.
+FAVOURITE_MARGIN = 0.02  # by which another finalist has to beat the model's favourite,
+POWER_LIMITED = 2048**3  # in a product of at least so many multiply-adds
 
 # Two costs in a model, which a race of one kernel on cold operands does not show.
 COLD_STREAM_CYCLES = 2000  # to fetch a streaming kernel's code again, with an activation or a c
@@ -40,33 +45,59 @@ class Options(NamedTuple):
     margins: np.ndarray  # factors on each plan's cycles,
     handicaps: np.ndarray  # and more cycles, that count only in the choice
     tiling: Tiling
-    models: dict[Straddling, Model]
+    models: dict[Straddling, tuple[Model, Correction | None]]
 
-    def scores(self, cycles: np.ndarray) -> np.ndarray:
-        return cycles * self.margins + self.handicaps
-
-    def estimate(self, plan: int, counts: Counts, cycles: np.ndarray, device: Device) -> Estimate:
+    def estimate(self, plan: int, counts: Counts, cycles: float, device: Device) -> Estimate:
         config, swapped, splits, _ = self.choices[plan]
         width = config.narrowest and self.tiling.variants.width.item(counts.variant.item(plan))
         choice = Choice(config, swapped != self.transposed, splits, width)
-        return Estimate(choice, cycles.item(plan) / device.clock_hz)
+        return Estimate(choice, cycles / device.clock_hz)
 
 
 def best_estimate(problem: Problem, device: Device) -> Estimate:
     """The first of `rank`."""
-    options, counts, prediction = _predict(problem, device, every_kernel=False)
-    cycles = prediction.cycles
-    return options.estimate(int(options.scores(cycles).argmin()), counts, cycles, device)
+    options = _options(problem.signature(), device, False)
+    counts, prediction, plans, scores, factors = _predict(problem, options)
+    place = int(scores.argmin())
+    plan = plans.item(place)
+    cycles = prediction.cycles.item(plan) * factors.item(place)
+    return options.estimate(plan, counts, cycles, device)
 
 
 def rank(problem: Problem, device: Device, every_kernel: bool = False) -> dict[Estimate, str]:
     """Every choice, best first, and what bounds it. `every_kernel` looks beyond the twelve."""
-    options, counts, prediction = _predict(problem, device, every_kernel)
-    cycles, model = prediction.cycles, options.models[Straddling.of(problem)]
+    options = _options(problem.signature(), device, every_kernel)
+    counts, prediction, plans, scores, factors = _predict(problem, options)
+    finalists, cycles = plans[:FINALISTS], prediction.cycles.copy()
+    cycles[finalists] *= factors
+    order = np.concatenate((finalists[scores.argsort(kind="stable")], plans[FINALISTS:]))
+    bound = options.models[Straddling.of(problem)][0].bound
     return {
-        options.estimate(plan, counts, cycles, device): model.bound(counts, prediction, plan)
-        for plan in np.argsort(options.scores(cycles), kind="stable").tolist()
+        options.estimate(plan, counts, cycles.item(plan), device): bound(counts, prediction, plan)
+        for plan in order.tolist()
     }
+
+
+def _predict(
+    problem: Problem, options: Options
+) -> tuple[Counts, Prediction, np.ndarray, np.ndarray, np.ndarray]:
+    """With the plans in the model's order, and the finalists' scores and correcting factors."""
+    shape = Shape.of(problem.swapped() if options.transposed else problem)
+    model, correction = options.models[Straddling.of(problem)]
+    counts = options.tiling.count(shape)
+    prediction = model.predict(shape, counts)
+    scores = prediction.cycles * options.margins + options.handicaps
+    if correction is None or not is_in_range(problem):
+        plans = scores.argsort(kind="stable")
+        scores = scores[plans[:FINALISTS]]
+        return counts, prediction, plans, scores, np.ones_like(scores)
+    plans = scores.argsort()  # the network breaks the ties, and a stable sort is slower
+    finalists = plans[:FINALISTS]
+    factors = correction.factors(counts, prediction, finalists)
+    scores = scores.take(finalists) * factors
+    if problem.m * problem.n * problem.k >= POWER_LIMITED:
+        scores[0] *= 1 - FAVOURITE_MARGIN
+    return counts, prediction, plans, scores, factors
 
 
 def tuned_choice(problem: Problem, device: Device) -> Choice | None:
@@ -78,15 +109,6 @@ def is_transposed(signature: Signature) -> bool:
     if signature.gated or signature.groups:
         return signature.groups == "n"
     return signature.out_major == "m"
-
-
-def _predict(
-    problem: Problem, device: Device, every_kernel: bool
-) -> tuple[Options, Counts, Prediction]:
-    options = _options(problem.signature(), device, every_kernel)
-    shape = Shape.of(problem.swapped() if options.transposed else problem)
-    counts = options.tiling.count(shape)
-    return options, counts, options.models[Straddling.of(problem)].predict(shape, counts)
 
 
 @functools.cache
@@ -103,7 +125,15 @@ def _options(signature: Signature, device: Device, tuning: bool) -> Options:
     specs = [spec_for(signature, each.config, each.swapped != transposed) for each in choices]
     traits = Traits.of(list(zip(specs, choices, strict=True)), device)
     tiling = Tiling(traits, [spec.widths for spec in specs])
-    models = {rows: Model(tiling, rows, device) for rows in STRADDLINGS}
+    network = stored_network()
+    corrects = not tuning and network.serves(signature, device)  # the tuner's kernels are new to it
+    models = {
+        rows: (
+            Model(tiling, rows, device),
+            Correction(network, tiling.variants, rows) if corrects else None,
+        )
+        for rows in STRADDLINGS
+    }
     return Options(choices, transposed, *_surcharges(traits), tiling, models)
 
 

@@ -29,10 +29,10 @@ class Operand(NamedTuple):
 
     def is_major(self, mode: int, extent: int) -> bool:
         """Whether TMA can address the operand with `mode` as the contiguous one."""
-        strides = self.strides
-        others = (strides[1 - mode] | strides[2] | strides[3]) * ITEM_BYTES[self.dtype]
+        dtype, strides, address_aligned = self
+        others = (strides[1 - mode] | strides[2] | strides[3]) * ITEM_BYTES[dtype]
         return (
-            self.address_aligned
+            address_aligned
             and (strides[mode] == 1 or extent == 1)
             and others % TMA_ALIGNMENT == 0
             and others < TMA_MAX_STRIDE
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
     def orientation(self, rows: int, columns: int, preferred: int = 1) -> tuple[int, bool]:
         """The mode along which to read or write, and whether TMA can."""
         for mode in (preferred, 1 - preferred):
-            if self.is_major(mode, (rows, columns)[mode]):
+            if self.is_major(mode, columns if mode else rows):
                 return mode, True
         return int(not 0 < self.strides[0] < self.strides[1]), False
 
@@ -92,36 +92,37 @@ class Problem(NamedTuple):
 
     @functools.lru_cache(8)  # noqa: B019, the planner and the plan each ask for it
     def signature(self) -> Signature:
-        preferred = int(self.groups != "k")
-        a_major, a_aligned = self.a.orientation(self.m, self.k, preferred)
-        b_major, b_aligned = self.b.orientation(self.n, self.k, preferred)
-        rows, columns = self.out.strides[:2]
+        m, n, k, _, a, b, out, c, bias, activated, gated, keeps, scales, promotes, groups = self
+        preferred = int(groups != "k")
+        a_major, a_aligned = a.orientation(m, k, preferred)
+        b_major, b_aligned = b.orientation(n, k, preferred)
+        rows, columns = out.strides[:2]
         # Writes run along the mode with the shorter stride; failing that, along the longer mode.
-        major = 0 if (max(rows, 1), -self.m) < (max(columns, 1), -self.n) else 1
-        extent = (self.m, self.n)[major]
+        major = 0 if (rows or 1, -m) < (columns or 1, -n) else 1
+        extent = n if major else m
         # TMA would fill the rest of a row's last 16 bytes, which may be another tensor's.
-        ends_evenly = extent * ITEM_BYTES[self.out.dtype] % TMA_ALIGNMENT == 0
-        c, bias = self.c, self.bias
-        return Signature(
-            dtype=self.a.dtype,
-            out_dtype=self.out.dtype,
+        ends_evenly = extent * ITEM_BYTES[out.dtype] % TMA_ALIGNMENT == 0
+        return Signature.__new__(  # calling the class would gather the keywords in a dict first
+            Signature,
+            dtype=a.dtype,
+            out_dtype=out.dtype,
             a_major="k" if a_major else "m",
             b_major="k" if b_major else "n",
             a_aligned=a_aligned,
             b_aligned=b_aligned,
             out_major="n" if major else "m",
-            out_aligned=ends_evenly and self.out.is_major(major, extent),
+            out_aligned=ends_evenly and out.is_major(major, extent),
             c_dtype=c.dtype if c else None,
-            c_like_out=c is not None and c.dtype == self.out.dtype and c.is_major(major, extent),
+            c_like_out=c is not None and c.dtype == out.dtype and c.is_major(major, extent),
             bias_dtype=bias.dtype if bias else None,
             bias_along_n=bias is not None and bias.strides[0] == 0,
-            activated=self.activated,
-            gated=self.gated,
-            keeps=self.keeps,
-            b_dtype=None if self.b.dtype == self.a.dtype else self.b.dtype,
-            a_scaling=self.scales[0].scaling if self.scales else None,
-            b_scaling=self.scales[1].scaling if self.scales else None,
-            promotes=self.promotes,
-            groups=self.groups,
+            activated=activated,
+            gated=gated,
+            keeps=keeps,
+            b_dtype=None if b.dtype == a.dtype else b.dtype,
+            a_scaling=scales[0].scaling if scales else None,
+            b_scaling=scales[1].scaling if scales else None,
+            promotes=promotes,
+            groups=groups,
             bias_along_m=bias is not None and bias.strides[1] == 0 != bias.strides[0],
         )

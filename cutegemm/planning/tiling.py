@@ -51,7 +51,7 @@ class Tiling:
         """Of one shape or, for a fit, of one for each plan."""
         sizes = np.array(shape[:3])
         one = sizes.ndim == 1
-        sizes = sizes[self._modes] if one else np.take_along_axis(sizes, self._modes, 0)
+        sizes = sizes.take(self._modes) if one else np.take_along_axis(sizes, self._modes, 0)
         exact = sizes / self._units
         whole = np.ceil(exact)
         down, across, slices, steps = whole[0], whole[1], whole[2], whole[3]

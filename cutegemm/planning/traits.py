@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     @staticmethod
     def of(problem: Problem) -> "Shape":
         """Groups count as a batch of their mean size."""
-        m, n, k = map(float, problem[:3])
+        m, n, k = float(problem.m), float(problem.n), float(problem.k)
         batch, ragged = float(problem.batch[0] * problem.batch[1]), 0.0
         if problem.groups == "m":
             batch = min(batch, m)
@@ -60,7 +60,8 @@ STRADDLINGS = [
 
 def _pitch(operand: Operand) -> int:
     """0 for a single row."""
-    pitch = max(operand.strides[:2])
+    rows, columns, _, _ = operand.strides
+    pitch = rows if rows > columns else columns
     return pitch if pitch > 1 else 0
 
 

@@ -25,9 +25,9 @@ DATA = Path(__file__).parents[2] / "docs" / "data"
 CASE = Case(300, 2000, 1000)
 
 
-def favourites(case, count):
+def favourites(case, count, device=H100_SXM):
     """The planner's best choices, with the seconds that it predicts."""
-    return dict(list(rank(decision_for(case, H100_SXM).lowered.problem, H100_SXM))[:count])
+    return dict(list(rank(decision_for(case, device).lowered.problem, device))[:count])
 
 
 def stored(tmp_path, races):
@@ -52,12 +52,14 @@ def refusal(capsys, *arguments):
 def constants_file(tmp_path, monkeypatch):
     """No test may replace the package's own."""
     monkeypatch.setattr(calibrate, "CONSTANTS_FILE", tmp_path / "constants.json")
+    monkeypatch.setattr(calibrate, "NETWORK_FILE", tmp_path / "network.json")
     return calibrate.CONSTANTS_FILE
 
 
 @pytest.fixture(scope="module")
 def races():
-    return {case: favourites(case, 6) for case in training_cases(*TRAINING)[::20]}
+    uncorrected = replace(H100_SXM, name="NVIDIA H100 of another kind")
+    return {case: favourites(case, 6, uncorrected) for case in training_cases(*TRAINING)[::20]}
 
 
 def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
@@ -65,7 +67,8 @@ def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
         Measurements.read(DATA / f"{name}-h100.json") for name in ("calibration", "held-out")
     )
     assert not fitted.races.keys() & unseen.races.keys()
-    assert statistics.geometric_mean(judge(unseen)) < 1.03
+    ratios = judge(unseen)
+    assert statistics.geometric_mean(ratios) < 1.03 and max(ratios) < 1.1
 
 
 @pytest.mark.parametrize("version", range(1, VERSION))
@@ -128,7 +131,7 @@ def test_judge_refuses_races_of_other_kernels_alone(tmp_path, capsys):
     assert "none of these candidates" in refusal(capsys, "judge", path)
 
 
-@pytest.mark.parametrize("action", ["fit", "judge"])
+@pytest.mark.parametrize("action", ["fit", "train", "judge"])
 @pytest.mark.parametrize(
     ("damage", "fault"),
     [

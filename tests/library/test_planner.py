@@ -86,10 +86,11 @@ def test_the_model_reads_the_device():
     def seconds(device, *shape):
         return best_estimate(decision_for(Case(*shape), device).lowered.problem, device).seconds
 
+    h100 = replace(H100_SXM, name="NVIDIA H100")  # like the others, with no network to correct it
     h200 = replace(H100_SXM, name="NVIDIA H200", memory_bytes_per_second=4.8e12)
-    assert seconds(h200, 1, 28672, 4096) < 0.8 * seconds(H100_SXM, 1, 28672, 4096)
-    assert seconds(h200, 8192, 8192, 8192) > 0.95 * seconds(H100_SXM, 8192, 8192, 8192)
-    assert seconds(H20, 8192, 8192, 8192) > 5 * seconds(H100_SXM, 8192, 8192, 8192)
+    assert seconds(h200, 1, 28672, 4096) < 0.8 * seconds(h100, 1, 28672, 4096)
+    assert seconds(h200, 8192, 8192, 8192) > 0.95 * seconds(h100, 8192, 8192, 8192)
+    assert seconds(H20, 8192, 8192, 8192) > 5 * seconds(h100, 8192, 8192, 8192)
 
 
 @pytest.mark.parametrize(

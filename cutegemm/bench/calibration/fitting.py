@@ -24,6 +24,16 @@ class Samples(NamedTuple):
     cycles: np.ndarray
     cases: np.ndarray  # the index of each one's
 
+    @property
+    def weights(self) -> np.ndarray:
+        """Slow candidates weigh less, because only the order among the fast ones decides a plan."""
+        return np.maximum(np.exp(-3 * self.over_least(self.cycles)), 0.15)
+
+    def over_least(self, times: np.ndarray) -> np.ndarray:
+        """The logarithm of each time over the least of its case."""
+        firsts = np.flatnonzero(np.diff(self.cases, prepend=-1))
+        return np.log(times / np.minimum.reduceat(times, firsts)[self.cases])
+
     @staticmethod
     def of(measured: Measurements) -> "Samples":
         plans, shapes, rows, seconds, cases = [], [], [], [], []
@@ -48,22 +58,15 @@ class Samples(NamedTuple):
 def fit(samples: Samples, device: Device) -> Constants:
     """Least squares on the logarithm of the times, and on what a wrong choice would lose.
 
-    Most of each case's common error is forgiven, and slow candidates weigh less, because only the
-    order among the fast ones decides a plan.
+    Most of each case's common error is forgiven, since it changes no choice.
     """
     from scipy.optimize import least_squares
 
     tiling, shapes, rows, cycles, cases = samples
-    counts, firsts = tiling.count(shapes), np.unique(cases, return_index=True)[1]
-
-    def over_least(times: np.ndarray) -> np.ndarray:
-        return np.log(times / np.minimum.reduceat(times, firsts)[cases])
+    counts, loss, weight = tiling.count(shapes), samples.over_least(cycles), samples.weights
 
     def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.bincount(cases, values * weights) / np.bincount(cases, weights)
-
-    loss = over_least(cycles)
-    weight = np.maximum(np.exp(-3 * loss), 0.15)
 
     def residuals(values: np.ndarray) -> np.ndarray:
         model = Model(tiling, rows, device, Constants(*values.tolist()))
@@ -71,7 +74,7 @@ def fit(samples: Samples, device: Device) -> Constants:
         error = np.log(predicted / cycles)
         error = weight * (error - 0.8 * mean(error, weight)[cases])
         error /= (1 + (error / 0.06) ** 2) ** 0.25  # an outlier counts for less
-        regret = mean(loss, np.exp(-over_least(predicted) / NEAR_TIE))
+        regret = mean(loss, np.exp(-samples.over_least(predicted) / NEAR_TIE))
         # A slight pull keeps in place a constant on which no measurement bears.
         pull = 0.003 * (values - start) / np.maximum(start, 0.05)
         return np.concatenate([error, 5 * regret, pull])

@@ -24,7 +24,7 @@ class Measurements(NamedTuple):
         configs = list(dict.fromkeys(c.config for seconds in self.races.values() for c in seconds))
         races = [
             [
-                dataclasses.astuple(case),
+                _without_defaults(case),
                 [(configs.index(c.config), *c[1:], round(1e6 * t, 2)) for c, t in seconds.items()],
             ]
             for case, seconds in self.races.items()
@@ -46,6 +46,13 @@ class Measurements(NamedTuple):
             return _parse(document)
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
+
+
+def _without_defaults(case: Case) -> tuple:
+    """Its fields, up to the last that is not the default."""
+    values = dataclasses.astuple(case)
+    defaults = (field.default for field in dataclasses.fields(case))
+    return values[: 1 + max(i for i, default in enumerate(defaults) if values[i] != default)]
 
 
 def _parse(document: dict[str, Any]) -> Measurements:
