@@ -16,6 +16,7 @@ from cutegemm.planning.constants import FITTED, Constants
 from cutegemm.planning.cost import Prediction
 from cutegemm.planning.device import Device
 from cutegemm.planning.problem import Problem
+from cutegemm.planning.replay import take
 from cutegemm.planning.signature import Signature
 from cutegemm.planning.tiling import Counts
 from cutegemm.planning.traits import Straddling, Traits
@@ -79,13 +80,13 @@ class Correction:
         by_plan, self._by_figure = np.split(network.first, [len(features)])
         self._by_variant = (features.T @ by_plan).astype(np.float32)
         self._second, self._output = network.second, network.output
-        self._zeros = [np.zeros((FINALISTS, units), np.float32) for units in network.second.shape]
 
     def factors(self, counts: Counts, prediction: Prediction, finalists: np.ndarray) -> np.ndarray:
-        x = figure_features(prediction.figures.take(finalists, 1)).T.dot(self._by_figure)
-        x += self._by_variant.take(counts.variant.take(finalists), 0)
-        x = np.maximum(x, self._zeros[0]).dot(self._second)
-        return np.exp(np.maximum(x, self._zeros[1]).dot(self._output))
+        figures = figure_features(take(prediction.figures, finalists, 1)).transpose()
+        by_plan = take(self._by_variant, take(counts.variant, finalists, 0), 0)
+        first = np.maximum(np.dot(figures, self._by_figure) + by_plan, 0)
+        second = np.maximum(np.dot(first, self._second), 0)
+        return np.exp(np.dot(second, self._output))
 
 
 def plan_features(t: Traits, rows: Straddling) -> np.ndarray:

@@ -6,19 +6,15 @@ These overlap, and so combine in a soft maximum. What nothing overlaps is added.
 would draw more than the card's power is slowed.
 """
 
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from cutegemm.planning.constants import FITTED, Constants
 from cutegemm.planning.device import FULL_FLOPS_PER_CYCLE, Device
-from cutegemm.planning.plan import PREFETCHED_BYTES
+from cutegemm.planning.replay import take
 from cutegemm.planning.tiling import Counts, Tiling
-from cutegemm.planning.traits import LINE, Shape, Straddling, Traits
-
-_EVERY_LIMIT = np.ones(4)
-_EIGHT_ROWS, _NINE_ROWS = (itemgetter(*range(n)) for n in (8, 9))  # quicker than unpacking
+from cutegemm.planning.traits import LINE, SIZES, Shape, Straddling, Traits
 
 
 class Prediction(NamedTuple):
@@ -34,14 +30,13 @@ class Prediction(NamedTuple):
 class Model:
     """Some plans on one device, with all that no size changes worked out.
 
-    A new shape waits for `predict`, in which numpy's overhead is nearly all the time. So whatever
-    can be is done here, and constants become arrays, which numpy takes faster than numbers.
+    A new shape waits for `predict`, so whatever can be is done here.
     """
 
     def __init__(
         self, tiling: Tiling, rows: Straddling, device: Device, c: Constants = FITTED
     ) -> None:
-        self._plans = tiling.plans
+        self._plans, self._constants = tiling.plans, c
         per_row = LINE * device.clock_hz / device.memory_bytes_per_second
 
         t = tiling.variants
@@ -67,51 +62,47 @@ class Model:
         )
 
         t = tiling.plans
-        self._whole_shares = t.even_shares == 0 if t.even_shares.any() else True
-        self._ones, self._readers, self._unslowed, self._per_part = (
-            np.full_like(t.rows, value) for value in (1, c.readers, c.unslowed, c.reduced_part)
-        )
         self._per_shared_tile = c.full_reduction * (t.stream_splits > 1) / t.resident
-        self._all_busy = per_row * (1 - c.idle) * self._ones
+        self._all_busy = per_row * (1 - c.idle)
         blocks = t.multicast * t.cluster_splits
         self._one_busy = per_row * c.idle * device.sms / blocks
         self._by_size = _size_costs(t, rows, device, per_row, c)
         threads = np.maximum(t.threads_a, t.threads_b)
         self._thread_latency = c.thread_latency * threads if threads.any() else None
 
-    def predict(self, shape: Shape, counts: Counts) -> Prediction:
-        plans, (m, n, k, batch, _) = self._plans, shape
+    def predict(self, shape: np.ndarray, counts: Counts) -> Prediction:
+        """Of one `Shape` or, for a fit, of one for each plan."""
+        plans, c, outputs = self._plans, self._constants, Shape(*shape).outputs
         variant, down, across, tiles, waves, steps = counts
-        fields = _NINE_ROWS(self._by_variant.take(variant, 0).T)
+        fields = take(self._by_variant, variant, 0).transpose()
         pace, between, stores, reread, write, output, slot, ends, energy = fields
-        unprefetched = (m * k * LINE < PREFETCHED_BYTES) & (n * k * LINE < PREFETCHED_BYTES)
-        sizes = np.array((m * k * batch, n * k * batch, k * batch, m * n * batch, unprefetched))
-        outputs = sizes[3, ...]
-        first, a, b, both, ask_a, ask_b, ask_out, late = _weigh(self._by_size, sizes)
+        first, a, b, both, ask_a, ask_b, ask_out, late = _weigh(self._by_size, shape[SIZES])
 
         # The busiest SM's tiles and steps.
-        before_last = waves - self._ones
+        before_last = waves - 1
         last = tiles - before_last * plans.resident
-        parts = np.minimum(plans.resident / last, plans.stream_splits)
-        np.floor(parts, parts, where=self._whole_shares)
+        shares = np.minimum(plans.resident / last, plans.stream_splits)
+        parts = np.floor(shares)
+        if plans.even_shares.any():
+            parts = np.where(plans.even_shares, shares, parts)
         own_steps = before_last * steps + np.ceil(steps / parts)
         loop = own_steps * pace + before_last * between
         if self._thread_latency is not None:
-            loop += np.ceil(waves / plans.blocks_per_sm) * steps * self._thread_latency
+            loop = loop + np.ceil(waves / plans.blocks_per_sm) * steps * self._thread_latency
 
         # Each column of clusters reads all of a, and each row all of b.
-        again = np.minimum(across, self._readers) * a + np.minimum(down, self._readers) * b - both
+        again = np.minimum(across, c.readers) * a + np.minimum(down, c.readers) * b - both
         all_steps = tiles * steps
         row_cycles = own_steps / all_steps * self._one_busy + self._all_busy
         memory = (first + write * outputs + again * reread) * row_cycles
         l2 = (across * ask_a + down * ask_b + ask_out) * row_cycles
 
-        reduction = (last * slot + self._per_part) * parts + last * self._per_shared_tile + late
+        reduction = (last * slot + c.reduced_part) * parts + last * self._per_shared_tile + late
         fixed = ends + output * outputs + reduction
         costs = loop, before_last * stores, memory, l2, fixed
-        figures = np.array((*costs, a, b, steps, down, across, waves, parts))
-        free = np.sqrt(np.sqrt(_EVERY_LIMIT.dot(np.square(np.square(figures[:4]))))) + fixed
-        cycles = np.maximum(free, free * self._unslowed + all_steps * energy)
+        figures = np.concatenate((*costs, a, b, steps, down, across, waves, parts)).reshape(12, -1)
+        free = np.sqrt(np.sqrt(np.dot(np.ones(4), np.square(np.square(figures[:4]))))) + fixed
+        cycles = np.maximum(free, free * c.unslowed + all_steps * energy)
         return Prediction(cycles, free, figures)
 
     def bound(self, counts: Counts, prediction: Prediction, plan: int) -> str:
@@ -126,7 +117,7 @@ class Model:
 def _size_costs(
     t: Traits, rows: Straddling, device: Device, per_row: float, c: Constants
 ) -> np.ndarray:
-    """Eight costs for each plan, as factors on `predict`'s five sizes.
+    """Eight costs for each plan, as factors on a shape's five `SIZES`.
 
     The memory's: the first reading; a reading of a, of b and of both. L2's, in the memory's unit: a
     reading of a and of b, and the output. Last, the cycles lost for want of a prefetch.
@@ -146,10 +137,10 @@ def _size_costs(
     return np.hstack([c.read * (a + b), *again, *asks, late])
 
 
-def _weigh(costs: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+def _weigh(costs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """By one shape's sizes or, for a fit, by each plan's own."""
-    weighed = sizes.dot(costs) if sizes.ndim == 1 else (np.tile(sizes, 8) * costs).sum(0)
-    return _EIGHT_ROWS(weighed.reshape(8, -1))
+    weighed = np.dot(sizes, costs) if sizes.ndim == 1 else (np.tile(sizes, 8) * costs).sum(0)
+    return weighed.reshape(8, -1)
 
 
 def _reread(t: Traits, rows: Straddling, c: Constants) -> np.ndarray:

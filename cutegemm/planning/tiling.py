@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cutegemm.planning.replay import take
 from cutegemm.planning.traits import Shape, Traits
 
 
@@ -36,29 +37,31 @@ class Tiling:
         self._fewest = np.array([each.start for each in widths]) / slice_
         self._offset = np.cumsum(counts) - counts - self._fewest
         self._fillable = plans.resident * (plans.stream_splits == 1)
+        self._grouped = plans.grouped.any()
+
+        # Which of a shape's fields is counted in each unit.
         other = 1 - plans.swapped
-        self._modes = np.array([plans.swapped, other, other, np.full_like(other, 2)], dtype=np.intp)
+        fields = plans.swapped, other, other, *map(Shape._fields.index, ("k", "batch"))
+        self._fields = np.array(np.broadcast_arrays(*fields), dtype=np.intp)
         self._units = np.array(
             [
                 plans.rows * plans.cluster_rows,
                 plans.width * plans.cluster_columns,
                 slice_ * plans.cluster_columns,
                 plans.depth * plans.cluster_splits,
+                np.ones_like(other),
             ]
         )
 
-    def count(self, shape: Shape) -> Counts:
-        """Of one shape or, for a fit, of one for each plan."""
-        sizes = np.array(shape[:3])
-        one = sizes.ndim == 1
-        sizes = sizes.take(self._modes) if one else np.take_along_axis(sizes, self._modes, 0)
-        exact = sizes / self._units
-        whole = np.ceil(exact)
-        down, across, slices, steps = whole[0], whole[1], whole[2], whole[3]
-        all_down = down
-        if not one or shape.batch != 1:
-            down = np.where(shape.ragged, np.maximum(exact[0] + shape.ragged, 1), down)
-            all_down = down * shape.batch
+    def count(self, shape: np.ndarray) -> Counts:
+        """Of one `Shape` or, for a fit, of one for each plan."""
+        pick = take if shape.ndim == 1 else np.take_along_axis
+        exact = pick(shape, self._fields, 0) / self._units
+        down, across, slices, steps, batch = np.ceil(exact)
+        if self._grouped:
+            ragged = Shape(*shape).ragged
+            down = np.where(ragged, np.maximum(exact[0] + ragged, 1), down)
+        all_down = down * batch
 
         waves = np.ceil(all_down * across / self.plans.resident)
         room = np.maximum(np.floor(waves * self._fillable / all_down), across)

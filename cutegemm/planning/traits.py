@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutegemm.planning.device import Device
-from cutegemm.planning.plan import Choice
+from cutegemm.planning.plan import PREFETCHED_BYTES, Choice
 from cutegemm.planning.problem import Operand, Problem
 from cutegemm.planning.spec import ITEM_BYTES, KernelSpec
 
@@ -15,13 +15,22 @@ SECTOR = 32
 
 
 class Shape(NamedTuple):
-    """What the model needs of a problem, whichever the kernel. For a fit, each is an array."""
+    """What the model needs of a problem, whichever the kernel.
+
+    It takes them as one array, which for a fit has a column for each plan.
+    """
 
     m: Any
     n: Any  # of sums: a gated product has two for each output
     k: Any  # in rows
     batch: Any
     ragged: Any  # the part of a tile by which unknown groups overhang, on average
+    # The sizes to which costs are proportional, over the whole batch.
+    along_m: Any  # a's rows
+    along_n: Any
+    depth: Any
+    outputs: Any
+    unprefetched: Any  # 1 if neither operand is large enough
 
     @staticmethod
     def of(problem: Problem) -> "Shape":
@@ -33,8 +42,14 @@ class Shape(NamedTuple):
             m, ragged = m / batch, 0.5 * (batch > 1)
         elif problem.groups == "k":
             k /= batch
-        rows = k * ITEM_BYTES[problem.a.dtype] / LINE
-        return Shape(m, n * (1 + problem.gated), rows, batch, ragged)
+        n, k = n * (1 + problem.gated), k * ITEM_BYTES[problem.a.dtype] / LINE
+        small = float(max(m, n) * k * LINE < PREFETCHED_BYTES)
+        return Shape(
+            m, n, k, batch, ragged, m * k * batch, n * k * batch, k * batch, m * n * batch, small
+        )
+
+
+SIZES = slice(Shape._fields.index("along_m"), None)
 
 
 class Straddling(NamedTuple):
@@ -49,13 +64,6 @@ class Straddling(NamedTuple):
         pitches = (_pitch(problem.a) | _pitch(problem.b)) * ITEM_BYTES[problem.a.dtype]
         output = _pitch(problem.out) * ITEM_BYTES[problem.out.dtype]
         return Straddling(pitches % LINE > 0, pitches % SECTOR > 0, output % SECTOR > 0)
-
-
-STRADDLINGS = [
-    Straddling(lines, sectors, output)
-    for lines, sectors in ((False, False), (True, False), (True, True))
-    for output in (False, True)
-]
 
 
 def _pitch(operand: Operand) -> int:
@@ -85,6 +93,7 @@ class Traits(NamedTuple):
     pingpong: Any
     promotes: Any
     block_scaled: Any
+    grouped: Any
     chunk: Any  # the epilogue works on multiples of this many columns
     panel: Any  # b's rows are loaded in multiples of this
     threads_a: Any  # whether threads load the operand
@@ -132,6 +141,7 @@ def _traits(spec: KernelSpec, choice: Choice, device: Device) -> Traits:
         pingpong=config.pingpong,
         promotes=signature.promotes,
         block_scaled=signature.block_scaled,
+        grouped=signature.groups is not None,
         chunk=spec.chunk_n if config.narrowest else 1,
         panel=spec.stage_rows(1),
         threads_a=not signature.a_aligned,

@@ -11,7 +11,7 @@ from cutegemm.bench.calibration.measurements import Measurements
 from cutegemm.bench.case import Case
 from cutegemm.bench.choices import decision_for
 from cutegemm.bench.suites import random_cases
-from cutegemm.planning import planner
+from cutegemm.planning import planner, scoring
 from cutegemm.planning.constants import FITTED
 from cutegemm.planning.correction import FINALISTS, Network, stored_network
 from cutegemm.planning.device import H100_SXM
@@ -87,7 +87,7 @@ def test_only_a_large_products_favourite_has_a_margin(monkeypatch, use):
     def keeps_favourite(case):
         return next(iter(times(case))) == next(iter(times(case, UNKNOWN)))
 
-    monkeypatch.setattr(planner, "Correction", Contrary)
+    monkeypatch.setattr(scoring, "Correction", Contrary)
     use(stored_network())
     cases = random_cases(100, seed=1)
     large = [case for case in cases if case.flops >= 2 * 2048**3]

@@ -19,7 +19,7 @@ class Samples(NamedTuple):
     """Every timing of some measurements, as the model sees it."""
 
     tiling: Tiling  # with each plan at the width that was timed
-    shapes: Shape
+    shapes: np.ndarray  # a `Shape` in each column
     rows: Straddling
     cycles: np.ndarray
     cases: np.ndarray  # the index of each one's
@@ -48,7 +48,7 @@ class Samples(NamedTuple):
         traits = Traits.of(plans, measured.device)
         return Samples(
             Tiling(traits, [range(int(width), int(width) + 1) for width in traits.width]),
-            Shape(*np.array(shapes, dtype=float).T),
+            np.array(shapes).T,
             Straddling(*np.array(rows, dtype=float).T),
             np.array(seconds) * measured.device.clock_hz,
             np.array(cases),
