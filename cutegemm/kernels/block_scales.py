@@ -29,8 +29,7 @@ def allocate_scales(spec: KernelSpec, shared: SmemAllocator) -> tuple[cute.Tenso
         return ()
     config, tensors = spec.config, []
     blocks = config.tile_k // SCALE_BLOCK
-    for count in spec.scale_counts:
-        pitch = count + -count % BULK_SCALES
+    for count, pitch in zip(spec.scale_counts, spec.scale_pitches, strict=True):
         memory = shared.allocate_array(Float32, pitch * blocks * config.stages, byte_alignment=16)
         shape, stride = (count, blocks, config.stages), (1, pitch, pitch * blocks)
         tensors.append(cute.make_tensor(memory, cute.make_layout(shape, stride=stride)))

@@ -81,10 +81,10 @@ class Multiplier:
         """Hand stages back unread, and leave the tensor cores to the other consumers."""
         for step in cutlass.range(first, end, unroll=1):
             self.ring.wait_full(position + step)  # or the release could count for the lap before
-            self._skip_step()
+            self._skip_step(position + step)
             self.ring.release(position + step)
 
-    def _skip_step(self) -> None:
+    def _skip_step(self, position: Uint32) -> None:
         pass
 
 

@@ -52,7 +52,9 @@ class PromotingMultiplier(FixedMultiplier):
     def end(self, position: Uint32, steps: Int32) -> None:
         self._finish_step(position + steps - 1, start_next=False)
 
-    def _skip_step(self) -> None:
+    def _skip_step(self, position: Uint32) -> None:
+        if self.scales:
+            self.ring.release_scales(position)
         for _ in range(self.spec.config.tile_k // SCALE_BLOCK):
             self._await_turn()
             self._pass_turn()
@@ -66,6 +68,8 @@ class PromotingMultiplier(FixedMultiplier):
         stage, bands = self.ring.stage(position), cute.size(self.acc, mode=[1])
         parts = list(itertools.product(range(self.spec.config.tile_k // SCALE_BLOCK), range(bands)))
         for part, following in zip(parts, [*parts[1:], None], strict=True):
+            if following is None and self.scales:
+                self.ring.release_scales(position)
             if following is None and start_next:
                 self.ring.wait_full(position + 1)
             warpgroup.wait_group(0)  # keeps the sums from being read while they are being made
@@ -89,10 +93,11 @@ class PromotingMultiplier(FixedMultiplier):
         for k in range(block * depth, (block + 1) * depth):
             mma.set(warpgroup.Field.ACCUMULATE, k % depth > 0)
             cute.gemm(mma, sums, tCrA[None, None, k, stage], self.tCrB[None, None, k, stage], sums)
-            if self.scales and k % depth == 1:  # the warp has to wait for the tensor cores anyway
-                self._read_scales(block, band, stage)
+            if k % depth == 1:  # the warp has to wait for the tensor cores anyway
+                if self.scales:
+                    self._read_scales(block, band, stage)
+                self._pass_turn()  # halfway, so that the next consumer is ready in time
         warpgroup.commit_group()
-        self._pass_turn()
 
     def _takes_turns(self) -> bool:
         """Consumers of one band fall into step, and then all pause at once. Those of two do not."""

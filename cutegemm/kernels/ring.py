@@ -37,11 +37,10 @@ class Ring:
 
     def initialise(self) -> None:
         """By one thread."""
-        producers = (
-            1 + 4 if self.spec.config.thread_loads else 2
-        )  # announcements, and warps that store
-        producers += 32 * self.spec.signature.block_scaled  # the lanes that copy scales
-        readers = 4 * self.spec.config.team * self.blocks
+        config, scaled = self.spec.config, self.spec.signature.block_scaled
+        producers = 1 + 4 if config.thread_loads else 2  # announcements, and warps that store
+        producers += 32 * scaled  # the lanes that copy scales
+        readers = 4 * config.team * (self.blocks + 32 * scaled)  # warps, and lanes that read scales
         for stage in range(self.spec.most_stages):
             cute.arch.mbarrier_init(self.full + stage, producers)
             cute.arch.mbarrier_init(self.empty + stage, readers)
@@ -122,6 +121,10 @@ class Ring:
     def wait_full(self, position: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""
         cute.arch.mbarrier_wait(self.full + self.stage(position), self.phase(position))
+
+    def release_scales(self, position: Uint32) -> None:
+        """By every lane, as well as `release`: one cannot vouch for the others' ordinary loads."""
+        cute.arch.mbarrier_arrive(self.empty + self.stage(position))
 
     def release(self, position: Uint32) -> None:
         self.release_stage(self.stage(position))

@@ -160,6 +160,11 @@ class KernelSpec:
         return self.config.tile_m // a_rows, self.config.tile_n // b_rows
 
     @property
+    def scale_pitches(self) -> tuple[int, ...]:
+        """The room that they take in shared memory."""
+        return tuple(count + -count % BULK_SCALES for count in self.scale_counts)
+
+    @property
     def partial_strides(self) -> tuple[int, int]:
         """Of a tile of sums in shared memory, padded against bank conflicts."""
         if self.signature.out_major == "n":
@@ -242,7 +247,7 @@ class KernelSpec:
             floats *= config.consumers
         if signature.block_scaled:
             blocks = config.stages * config.tile_k // SCALE_BLOCK
-            floats += blocks * sum(count + -count % BULK_SCALES for count in self.scale_counts)
+            floats += blocks * sum(self.scale_pitches)
         return config.stages * self.stage_bytes + 2 * BARRIER_BYTES * self.most_stages + 4 * floats
 
     @property
