@@ -123,7 +123,7 @@ class Ring:
         cute.arch.mbarrier_wait(self.full + self.stage(position), self.phase(position))
 
     def release_scales(self, position: Uint32) -> None:
-        """By every lane, as well as `release`: one cannot vouch for the others' ordinary loads."""
+        """By every lane, once it has read its scales. `release` speaks only for the wgmmas."""
         cute.arch.mbarrier_arrive(self.empty + self.stage(position))
 
     def release(self, position: Uint32) -> None:
