@@ -118,7 +118,7 @@ class ScaleLoader:
         for step in cutlass.range(first, work.steps, 2, unroll=1):
             stage = self.ring.wait_empty(position + step)
             held = self._bulk_step(spans, work, step, stage, held)
-            self.ring.publish_together(position + step)
+            self.ring.publish_scales(position + step)
 
     def _bulk_step(
         self, spans: tuple[Span, ...], work: Work, step: Int32, stage: Int32, held: Float32

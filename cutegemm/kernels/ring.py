@@ -112,11 +112,9 @@ class Ring:
         """By every lane of a warp. Each arrives when its cp.asyncs have landed."""
         cute.arch.cp_async_mbarrier_arrive_noinc(self.full + self.stage(position))
 
-    def publish_together(self, position: Uint32) -> None:
-        """Instead of that, if there are none: one lane arrives for all, which is quicker."""
-        cute.arch.sync_warp()  # only when all have stored their scales
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.full + self.stage(position), arrive_count=32)
+    def publish_scales(self, position: Uint32) -> None:
+        """Instead of that, if there are none: each lane arrives once it has stored its scale."""
+        cute.arch.mbarrier_arrive(self.full + self.stage(position))
 
     def wait_full(self, position: Uint32) -> None:
         """Keeps a wgmma from reading a stage before its loads have landed."""
