@@ -411,7 +411,7 @@ def consume(
                 scale = functools.partial(block_scale, smem, scales, tCcD, step, stage, config)
                 multiply_and_promote(a, b, scale, acc, config)
                 if const_expr(config.staged):
-                    cute.arch.mbarrier_arrive(smem.empty + stage)  # this lane has read its scales
+                    cute.arch.sync_warp()  # one lane hands back the scales that all have read
                 release(smem, slot, config)
             else:
                 warpgroup.fence()  # wgmma must not overtake ordinary writes to acc
@@ -454,8 +454,7 @@ def fp8_scaling(
     warp_index = cute.arch.make_warp_uniform(thread // 32)
 
     if thread == 0:
-        # The cluster's reading warps, and this block's lanes that read scales.
-        readers = (config.cluster + 32 * config.staged) * (4 if const_expr(config.pingpong) else 8)
+        readers = config.cluster * (4 if const_expr(config.pingpong) else 8)  # warps, of a stage
         for stage in cutlass.range_constexpr(config.stages):
             cute.arch.mbarrier_init(smem.full + stage, 1 + 32 * config.staged)
             cute.arch.mbarrier_init(smem.empty + stage, readers)

@@ -319,7 +319,7 @@ __device__ void consume(Shared& smem, const TmaD& tma_d, const Epilogue& epilogu
           return staged[row % kTileM] * staged[kTileM + column % kTileN / kBlock];
         };
         multiply_and_promote(tCrA(_, _, _, stage), tCrB(_, _, _, stage), scale, acc);
-        if constexpr (kStaged) arrive_barrier(smem.empty[stage]);  // this lane has read its scales
+        if constexpr (kStaged) __syncwarp();  // one lane hands back the scales that all have read
         release(slot);
       } else {
         warpgroup_arrive();  // wgmma must not overtake ordinary writes to acc
@@ -362,8 +362,7 @@ fp8_scaling(__grid_constant__ const TmaA tma_a, __grid_constant__ const TmaB tma
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       initialize_barrier(smem.full[stage], 1 + 32 * kStaged);
-      // The cluster's reading warps, and this block's lanes that read scales.
-      initialize_barrier(smem.empty[stage], (kCluster + 32 * kStaged) * (kPingPong ? 4 : 8));
+      initialize_barrier(smem.empty[stage], kCluster * (kPingPong ? 4 : 8));  // reading warps
     }
     initialize_barrier(smem.turn, 128);
     cutlass::arch::fence_barrier_init();  // TMA must not count bytes on an uninitialised barrier
