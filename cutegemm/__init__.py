@@ -6,9 +6,11 @@ Importing it registers `torch.ops.cutegemm`. The DSL is imported when a kernel i
 from cutegemm.backend import compile_report, register_backend
 from cutegemm.nn import restore_linears, swap_linears
 from cutegemm.ops.attention import attention, warm_up_attention
+from cutegemm.ops.cross_entropy import linear_cross_entropy
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
 from cutegemm.ops.grouped_gemm import grouped_gemm
+from cutegemm.ops.mlp import mlp
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.scaled_gemm import scaled_gemm
 from cutegemm.ops.warm_up import warm_up
@@ -21,6 +23,8 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "linear",
+    "linear_cross_entropy",
+    "mlp",
     "quantize",
     "restore_linears",
     "scaled_gemm",

@@ -125,7 +125,7 @@ def _evaluate(node: Node, known: dict[Node, torch.Tensor], dtype: torch.dtype) -
         return None
     inputs: dict[Node, Any] = {}
     for each in node.all_input_nodes:
-        inputs[each] = known.get(each) if each in known else _constant(each)
+        inputs[each] = known.get(each) if each in known else constant_of(each)
         broadcast = each in known and not same_shape(value(each).shape, value(node).shape)
         if inputs[each] is None or broadcast:
             return None
@@ -135,7 +135,7 @@ def _evaluate(node: Node, known: dict[Node, torch.Tensor], dtype: torch.dtype) -
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def _constant(node: Node) -> torch.Tensor | None:
+def constant_of(node: Node) -> torch.Tensor | None:
     position = FILLS.get(node.target)
     if position is None or isinstance(node.args[position], Node):
         return None

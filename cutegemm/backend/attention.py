@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from cutegemm.backend import products
 from cutegemm.backend.entries import layer_of
-from cutegemm.backend.nodes import same_shape
+from cutegemm.backend.nodes import example_value, same_shape
 from cutegemm.backend.report import GraphReport, Left
 from cutegemm.kernels.attention.spec import MAX_WIDTH
 from cutegemm.kernels.parts.hardware import dtype_name
@@ -39,7 +39,7 @@ def take_attention(module: GraphModule, report: GraphReport, any_device: bool) -
         ):
             arguments = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
             if reason := _refusal(node, arguments, any_device):
-                q, k = (_value(arguments[name]).shape for name in PARAMETERS[:2])
+                q, k = (example_value(arguments[name]).shape for name in PARAMETERS[:2])
                 shape = tuple(map(example, (q[-2], k[-2], q[-1])))
                 report.left.append(Left(layer_of(node), False, shape, f"attention: {reason}"))
             else:
@@ -47,19 +47,15 @@ def take_attention(module: GraphModule, report: GraphReport, any_device: bool) -
         part.recompile()
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
 def _refusal(node: Node, arguments: dict[str, Any], any_device: bool) -> str | None:
-    q, k, v, mask = (_value(arguments.get(name)) for name in PARAMETERS[:4])
+    q, k, v, mask = (example_value(arguments.get(name)) for name in PARAMETERS[:4])
     if any(type(x) is not FakeTensor or x.is_nested for x in (q, k, v, mask) if x is not None):
         return "an operand is nested, or a subclass of Tensor"
     if any(isinstance(x, Node) for name, x in arguments.items() if name not in PARAMETERS[:4]):
         return "its scale or another setting is known only at run time"
     if arguments.get("dropout_p"):
         return "it has dropout"
-    if (dtype := _value(node).dtype) not in INPUT_DTYPES:
+    if (dtype := example_value(node).dtype) not in INPUT_DTYPES:
         return f"its operands are {dtype_name(dtype)}: use bfloat16, float16 or autocast"
     if not (q.dim() == k.dim() == 4 and same_shape(k.shape[:3], v.shape[:3])):
         return "its operands are not (batch, heads, length, width), with k and v alike"
@@ -75,10 +71,14 @@ def _refusal(node: Node, arguments: dict[str, Any], any_device: bool) -> str | N
 def _replace(node: Node, arguments: dict[str, Any]) -> None:
     query, *pair = (arguments.pop(name) for name in PARAMETERS[:3])
     originals = [_before_repeating(x, node) for x in pair]
-    has_every_head = same_shape(_value(query).shape[1:2], _value(pair[0]).shape[1:2])
-    if has_every_head and all(originals) and same_shape(*(_value(x).shape[:3] for x in originals)):
+    has_every_head = same_shape(example_value(query).shape[1:2], example_value(pair[0]).shape[1:2])
+    if (
+        has_every_head
+        and all(originals)
+        and same_shape(*(example_value(x).shape[:3] for x in originals))
+    ):
         pair = originals
-    strides = [example(stride) or 0 for stride in _value(node).stride()]
+    strides = [example(stride) or 0 for stride in example_value(node).stride()]
     order = tuple(sorted(range(4), key=lambda mode: -strides[mode]))
     node.target, node.args = _attend, (order, query, *pair)
     node.kwargs = arguments | {"enable_gqa": True}
@@ -97,7 +97,7 @@ def _before_repeating(node: Node, reader: Node) -> Node | None:
         if chain[-1].target != target:
             return None
         chain.append(chain[-1].all_input_nodes[0])
-    repeated, expanded, _, original = (_value(x).shape for x in chain)
+    repeated, expanded, _, original = (example_value(x).shape for x in chain)
     if len(original) != 4 or len(expanded) != 5 or not _nothing_writes(node, reader):
         return None
     batch, heads, length, width = original

@@ -15,6 +15,7 @@ from cutegemm.backend.attention import take_attention
 from cutegemm.backend.checkpoints import drop_unsaved_outputs
 from cutegemm.backend.entries import listing
 from cutegemm.backend.fusion import fuse
+from cutegemm.backend.loss import take_losses
 from cutegemm.backend.nodes import value
 from cutegemm.backend.options import Options
 from cutegemm.backend.quantization import Quantizer
@@ -31,6 +32,7 @@ def compile_graph(
     fix_gelu_constants(module.graph)
     as_it_is = copy.deepcopy(module).forward if parsed.dry_run else None
     take_attention(module, graph_report, any_device=parsed.dry_run)
+    take_losses(module, graph_report, any_device=parsed.dry_run)
     steps = _Steps(parsed, graph_report)
     patches = {**parsed.inductor, "joint_custom_pre_pass": steps}
     if parsed.dry_run:  # folding would drop all that a meta output is computed from

@@ -51,6 +51,9 @@ class Editor:
         node.meta.update(self._meta, val=result)
         return node
 
+    def item(self, results: Node, index: int) -> Node:
+        return self.call(operator.getitem, results, index)
+
     def transposed(self, matrix: Node) -> Node:
         return source(matrix) if is_transpose(matrix) else self.call(PERMUTE, matrix, [1, 0])
 
@@ -78,7 +81,7 @@ class Editor:
             if len(olds) == 1:
                 self.replace(old, call)
             elif old.users:
-                self.replace(old, self.call(operator.getitem, call, index))
+                self.replace(old, self.item(call, index))
         return call
 
     def size(self, size: int | torch.SymInt, tensor: Node) -> int | Node:

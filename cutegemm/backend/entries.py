@@ -14,6 +14,9 @@ from cutegemm.ops.alignment import example
 from cutegemm.ops.define import definitions
 from cutegemm.torch_private import without_fake_mode
 
+TERMS = {"c": "residual", "b_gate": "bias", "b_up": "up's bias"}  # the report's words for arguments
+TERMS |= {name: name for name in ("bias", "gamma", "post_residual")}
+
 
 def arguments_of(call: Node) -> dict[str, Any]:
     """Name a call's arguments, with the defaults of those that it leaves out."""
@@ -28,15 +31,13 @@ def name_of(call: Node) -> str:
 def describe_call(call: Node, note: str) -> Fused:
     name, arguments = name_of(call), arguments_of(call)
     declaration = definitions[name].declaration
-    a, b = (value(node) for node in list(arguments.values())[:2])
-    if name.startswith("attention"):  # one head's scores
-        shape, parts = _sizes((a.shape[2], b.shape[2], a.shape[3])), []
-    else:
-        shape = _sizes((a.shape[0], b.shape[0 if name.startswith("gated") else 1], a.shape[1]))
-        optional = (x.name for x in declaration.parameters() if x.type is not torch.Tensor)
-        given = [x for x in optional if isinstance(arguments[x], Node | str)]
-        parts = [{"c": "residual", "activation": arguments["activation"]}.get(x, x) for x in given]
-    tensors = {key: _on_meta(value(x)) for key, x in arguments.items() if isinstance(x, Node)}
+    fakes = {key: value(x) for key, x in arguments.items() if isinstance(x, Node)}
+    shape = _sizes(declaration(**arguments | fakes).extents())
+    words = {key: arguments.get(key) for key in ("activation", "reduction")} | TERMS
+    parts = [words[key] for key, x in arguments.items() if key in words and x is not None]
+    if "chain" in arguments:
+        note = "; ".join(filter(None, (note, f"its chain is {arguments['chain']!r}")))
+    tensors = {key: _on_meta(fake) for key, fake in fakes.items()}
     on_meta = None
     if all(tensor is not None for tensor in tensors.values()):
         on_meta = declaration(**arguments | tensors, saves=name.endswith("_keeping"))

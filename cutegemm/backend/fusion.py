@@ -7,10 +7,12 @@ too. torch's partitioner then decides what to save, as it does for any other gra
 
 from torch.fx import Graph, Node
 
+from cutegemm.backend.chains import fuse_chain
 from cutegemm.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.backend.epilogue import fuse_layer_scale, match_epilogue
 from cutegemm.backend.gating import find_gated_pairs
 from cutegemm.backend.nodes import mark_backward
+from cutegemm.backend.norms import find_rms_norms, fuse_across_products
 from cutegemm.backend.packing import find_projections, pack
 from cutegemm.backend.padding import pad_result, pad_shared_operands
 from cutegemm.backend.products import is_product, normalise, refusal
@@ -20,6 +22,7 @@ from cutegemm.torch_private import is_erased, sort_topologically
 
 # Keys of a call's `Node.meta`: its entry in the report, and the second layer of a gated pair.
 ENTRY, UP_LAYER = "cutegemm_entry", "cutegemm_up_layer"
+TAKEN_EARLIER = ("cutegemm.attention", "cutegemm.linear_cross_entropy")  # in Dynamo's graph
 
 
 def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: bool) -> None:
@@ -52,15 +55,24 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
         for group in find_projections(notes):
             notes[pack(group)] = _together_with(group[1:])
         notes = {pad_result(call): note for call, note in notes.items() if not is_erased(call)}
-        for call in list(notes):  # last, since no other step carries these operands over
+        for call in list(notes):  # after those, which would not carry its operands over
             if (scaled := fuse_layer_scale(call)) is not call:
                 del notes[call]
                 notes[scaled] = ""
+        sort_topologically(graph)
+        for call in sorted(notes, reverse=True):  # the later of two products takes what joins them
+            if (chained := fuse_chain(call)) is not call:
+                del notes[call]
+                notes[chained] = ""
+                sort_topologically(graph)
+        for norm in find_rms_norms(graph):
+            for old, new in fuse_across_products(norm).items():
+                notes[new] = notes.pop(old)
     store_tables(graph)
     sort_topologically(graph)
 
     pad_shared_operands(sorted(notes))
-    notes |= {x: "" for x in graph.nodes if str(x.target).startswith("cutegemm.attention")}
+    notes |= {x: "" for x in graph.nodes if str(x.target).startswith(TAKEN_EARLIER)}
     for call in sorted(notes):
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])

@@ -23,7 +23,7 @@ from cutegemm.backend.nodes import (
     source,
     value,
 )
-from cutegemm.backend.products import PLAIN, factors
+from cutegemm.backend.products import WITH_ADDEND, factors
 from cutegemm.backend.strides import takes_any_strides
 from cutegemm.torch_private import is_erased
 
@@ -31,7 +31,7 @@ ops = torch.ops.cutegemm
 
 
 class Branch(NamedTuple):
-    """A product with no addend, or half of its columns."""
+    """A product with no addend but a bias, or half of its columns."""
 
     product: Node
     result: Node
@@ -40,6 +40,14 @@ class Branch(NamedTuple):
     def weight(self, editor: Editor) -> Node:
         whole = editor.transposed(factors(self.product)[1])
         return editor.call(aten.slice.Tensor, whole, 0, *self.columns) if self.columns else whole
+
+    def bias(self, editor: Editor) -> Node | None:
+        whole = source(self.product) if self.product.target in WITH_ADDEND else None
+        return (
+            editor.call(aten.slice.Tensor, whole, 0, *self.columns)
+            if whole and self.columns
+            else whole
+        )
 
 
 class GatedPair(NamedTuple):
@@ -57,7 +65,8 @@ class GatedPair(NamedTuple):
         """Replace the nodes by one call, and return it."""
         editor = Editor(self.gate.product, place=self.result)
         x = factors(self.gate.product)[0]
-        arguments = (x, self.gate.weight(editor), self.up.weight(editor), self.activation.name)
+        weights = [branch.weight(editor) for branch in self[:2]]
+        arguments = (x, *weights, self.activation.name, *(each.bias(editor) for each in self[:2]))
         if self.is_differentiated():
             olds = self.result, self.gate.result, self.up.result
             return editor.fuse(ops.gated_linear_keeping.default, arguments, *olds)
@@ -66,7 +75,7 @@ class GatedPair(NamedTuple):
 
 def find_gated_pairs(products: Sequence[Node]) -> Iterator[GatedPair]:
     """The caller may fuse each pair as it is found."""
-    bare = [node for node in products if node.target in PLAIN and not is_backward(node)]
+    bare = [node for node in products if _has_only_a_bias(node) and not is_backward(node)]
     branches = {branch.result: branch for node in bare for branch in _branches(node)}
     for gate in branches.values():
         if is_erased(gate.result):
@@ -81,6 +90,12 @@ def find_gated_pairs(products: Sequence[Node]) -> Iterator[GatedPair]:
             if up and _is_pair(pair := GatedPair(gate, up, activation, result)):
                 yield pair
                 break
+
+
+def _has_only_a_bias(product: Node) -> bool:
+    if product.target not in WITH_ADDEND:
+        return True
+    return not product.kwargs and same_shape(value(source(product)).shape, value(product).shape[1:])
 
 
 def _is_pair(pair: GatedPair) -> bool:

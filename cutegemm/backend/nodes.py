@@ -45,6 +45,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def example_value(argument: Any) -> Any:
+    """The same in the graph that Dynamo has captured, where an argument may be no node."""
+    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+
+
 def source(node: Node) -> Node:
     """The tensor that a view or a cast is of."""
     return node.all_input_nodes[0]
@@ -126,3 +131,12 @@ def after_reshapes(node: Node) -> Node:
     while len(node.users) == 1 and (reader := sole_reader(node)) and is_reshape(reader):
         node = reader
     return node
+
+
+def before_reshapes(node: Node) -> Node:
+    return before_reshapes(source(node)) if is_reshape(node) else node
+
+
+def with_reshapes(node: Node) -> list[Node]:
+    """List a node, and all the reshapes of it."""
+    return [node, *(x for user in node.users if is_reshape(user) for x in with_reshapes(user))]

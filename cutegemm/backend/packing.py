@@ -1,10 +1,7 @@
-"""Small projections of one input, as attention's queries, keys and values, in one call.
-
-Each alone is too short to fill the GPU. Their weights are copied side by side in every call, which
-costs less than the launches that it saves and leaves no copy to go stale.
-"""
+"""Three projections of one input, as attention's queries, keys and values, in one launch."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -23,47 +20,44 @@ from cutegemm.backend.nodes import (
     is_backward,
     is_contiguous,
     is_transpose,
+    same_shape,
     source,
     value,
 )
 from cutegemm.backend.strides import takes_any_strides
+from cutegemm.kernels.gemm.signature import JOINED
+from cutegemm.ops.joined_linear import JoinedLinear
 
-GEMM = torch.ops.cutegemm.gemm.default
-FEWEST = 3  # two would save one launch, and the copy is one
-MOST_BYTES = 4 * 2**20
+ops = torch.ops.cutegemm
+JOINED_LINEAR = getattr(ops, JoinedLinear.name).default
+LEAST_BLOCK = 256  # columns that divide every projection, unless they are equal
 
 
 def find_projections(calls: Iterable[Node]) -> list[list[Node]]:
     groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
     for call in sorted(calls):
-        if call.target is GEMM and not is_backward(call) and _is_projection(call):
+        if call.target is ops.gemm.default and not is_backward(call) and _is_projection(call):
             key = identity(source(call)), call.meta.get(REGION), call.meta.get(POLICY)
             groups[key].append(call)
-    return [
-        group
-        for group in groups.values()
-        if len(group) >= FEWEST and sum(value(_weight(call)).nbytes for call in group) <= MOST_BYTES
-    ]
+    threes = (group[:JOINED] for group in groups.values() if len(group) >= JOINED)
+    return [calls for calls in threes if _has_wide_blocks(calls)]
+
+
+def _has_wide_blocks(calls: Sequence[Node]) -> bool:
+    """The kernel cuts the weights into equal blocks, and no tile is wider than one of those."""
+    widths = [value(call).shape[1] for call in calls]
+    return math.gcd(*widths) >= min(LEAST_BLOCK, max(widths))
 
 
 def pack(calls: Sequence[Node]) -> Node:
     """Replace the calls by columns of one, and return that."""
-    editor, arguments = Editor(calls[0], place=calls[0]), arguments_of(calls[0])
-    widths = [value(call).shape[1] for call in calls]
-    columns, depth = sum(widths), value(arguments["b"]).shape[0]
-    parts = [editor.call(aten.view.default, _weight(call), [-1]) for call in calls]
+    editor, widths = Editor(calls[0], place=calls[0]), [value(call).shape[1] for call in calls]
     biases = [arguments_of(call)["bias"] for call in calls]
     if any(biases):
         like = {"dtype": value(calls[0]).dtype, "device": value(calls[0]).device}
-        for bias, width in zip(biases, widths, strict=True):
-            parts.append(bias or editor.call(aten.full.default, [width], 0, **like))
-    packed = editor.call(aten.cat.default, parts)  # the biases too, so that one kernel copies all
-
-    weight = editor.call(aten.slice.Tensor, packed, 0, 0, columns * depth)
-    arguments["b"] = editor.transposed(editor.viewed(weight, (columns, depth)))
-    if any(biases):
-        arguments["bias"] = editor.call(aten.slice.Tensor, packed, 0, columns * depth)
-    result = editor.call(GEMM, *arguments.values())
+        pairs = zip(biases, widths, strict=True)
+        biases = [x or editor.call(aten.full.default, [width], 0, **like) for x, width in pairs]
+    result = editor.call(JOINED_LINEAR, source(calls[0]), *map(_weight, calls), *biases)
     bounds = itertools.pairwise([0, *itertools.accumulate(widths)])
     for call, (start, end) in zip(calls, bounds, strict=True):
         editor.replace(call, editor.call(aten.slice.Tensor, result, 1, start, end))
@@ -77,18 +71,16 @@ def _weight(call: Node) -> Node:
 def _is_projection(call: Node) -> bool:
     """Whether the call is a plain layer whose result is transposed into heads."""
     arguments, result = arguments_of(call), value(call)
-    bias = arguments["bias"]
-    heads = after_reshapes(call).users
     return (
         (arguments["c"], arguments["activation"], arguments["alpha"]) == (None, None, 1)
         and is_transpose(arguments["b"])
-        and is_contiguous(_weight(call))
         and all(isinstance(size, int) and size % 8 == 0 for size in value(arguments["b"]).shape)
         and all(
-            _is_input(node) and value(node).dtype == result.dtype
-            for node in filter(None, (_weight(call), bias))
+            _is_input(node) and value(node).dtype == result.dtype and is_contiguous(node)
+            for node in filter(None, (_weight(call), arguments["bias"]))
         )
-        and all(user.target is PERMUTE for user in heads)
+        and same_shape([value(_weight(call)).storage_offset() % 8], [0])
+        and all(user.target is PERMUTE for user in after_reshapes(call).users)
         and takes_any_strides(call)
     )
 

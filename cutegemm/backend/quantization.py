@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cutegemm.backend.editor import Editor, erase_unused
-from cutegemm.backend.entries import arguments_of, describe_call, name_of
+from cutegemm.backend.entries import arguments_of, describe_call
 from cutegemm.backend.fusion import ENTRY, UP_LAYER
 from cutegemm.backend.nodes import (
     CAST,
@@ -69,8 +69,8 @@ class Quantizer:
                 report.fused.append(dataclasses.replace(entry, note=note))
 
     def _refusal(self, call: Node) -> str | None:
-        if name_of(call).startswith("attention"):
-            return "attention has no weight"
+        if call.target not in (ops.gemm.default, ops.gated_linear.default):
+            return "it is no linear layer"
         arguments = arguments_of(call)
         for pattern in self._unquantized:
             if any(fnmatchcase(layer, pattern) for layer in _layers(call)):
@@ -93,10 +93,11 @@ class Quantizer:
             self._activations[key] = _quantize_rows(source(call), self._dtype, editor)
         a, scale_a = self._activations[key]
         products: list[Node] = []
-        for weight in _weights(call):
+        biases = [arguments[name] for name in ("bias", "b_gate", "b_up") if name in arguments]
+        for weight, bias in zip(_weights(call), biases, strict=True):
             b, scale_b = map(editor.transposed, self._weight(weight, call, editor))
             activation = None if products else arguments["activation"]
-            epilogue = (arguments.get("bias"), arguments.get("c"), activation, value(call).dtype)
+            epilogue = (bias, arguments.get("c"), activation, value(call).dtype)
             products.append(
                 editor.call(ops.scaled_gemm.default, a, b, scale_a, scale_b, *epilogue, False)
             )

@@ -14,6 +14,7 @@ from cutegemm.kernels.gemm.plan import Plan
 from cutegemm.ops.attention_call import AttentionCall
 from cutegemm.ops.operator import Launch, Operator
 from cutegemm.ops.product import Product
+from cutegemm.ops.token_losses import TokenLosses
 from cutegemm.runtime.compiler import ENTRY, Binaries
 from cutegemm.runtime.device import H100_SXM, MAX_CLUSTER, Device
 
@@ -57,6 +58,11 @@ def emulate_attention(
     return _emulate(
         call, binaries, lambda kernels: call.launcher(plans, kernels=kernels, allocate=_allocate)
     )
+
+
+def emulate_losses(call: TokenLosses, binaries: Binaries) -> tuple[list[Tensor], list[Run]]:
+    """As `emulate_product`."""
+    return _emulate(call, [binaries], lambda kernels: call.launcher(call.plan(H100_SXM), *kernels))
 
 
 def _emulate(

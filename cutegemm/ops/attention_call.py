@@ -63,6 +63,10 @@ class AttentionCall(Operator):
         names = [None if getattr(self, x) is None else _kernels_name(x) for x in fields]
         return Launcher(plan, [*names, *self.written[: len(self.outputs())]], **substitutes)
 
+    def extents(self) -> tuple:
+        """Those of one head's scores."""
+        return self.q.shape[2], *self.k.shape[2:]
+
     def count_scores(self) -> int:
         """The host does not know packed sequences' lengths, and takes them to be equal."""
         keys = self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])

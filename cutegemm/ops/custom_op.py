@@ -72,7 +72,9 @@ class _Op:
         self.declaration, self.run, self.function = declaration, run, function
         self.name = declaration.name + variant
         self.saves, self.writes = variant == "_keeping", variant == "_out"
-        self.count = declaration.results + declaration.saved_outputs * self.saves
+        self.count = (
+            declaration.results and declaration.results + declaration.saved_outputs * self.saves
+        )
         # The dispatcher drops trailing arguments that have their default values.
         self.defaults = (None,) * self.writes + tuple(x.default for x in declaration.parameters())
         any_layout = declaration.any_layout and not self.writes
@@ -98,6 +100,8 @@ class _Op:
         for field in self.declaration.parameters():
             default = "" if field.default is dataclasses.MISSING else f"={field.default!r}"
             parameters.append(f"{(SCHEMA_TYPES | optional)[field.type]} {field.name}{default}")
+        if self.count is None:
+            return f"{self.name}({', '.join(parameters)}) -> Tensor[]"
         results = "" if self.writes else ", ".join(["Tensor"] * self.count)
         return f"{self.name}({', '.join(parameters)}) -> ({results})"
 
@@ -113,6 +117,8 @@ class _Op:
         """Autograd may have asked for saved outputs that this op does not return."""
         if self.writes:
             return None
+        if self.count is None:
+            return list(outputs)
         return outputs[0] if self.count == 1 else tuple(outputs[: self.count])
 
     def _cast(self, arguments: tuple) -> Any:

@@ -45,7 +45,7 @@ def forget_calls() -> None:
 
 def define(declaration: type[Operator]) -> "Definition":
     _everyone.append(definition := Definition(declaration))
-    if declaration.decompose is None:
+    if declaration.name and declaration.decompose is None:
         names = custom_op.register(declaration, definition.run, definition.function)
         definitions.update(dict.fromkeys(names, definition))
     return definition
@@ -170,7 +170,7 @@ def _prepare(call: Operator) -> tuple[list[Output], int | None]:
         overlap.check_distinct_elements(call.out)
     outputs = call.outputs()
     has_kernel = _has_kernels(device) and all(0 not in output.shape for output in outputs)
-    return outputs, device.index if has_kernel else None
+    return outputs, device.index if has_kernel and not call.composite else None
 
 
 @functools.cache
@@ -186,9 +186,11 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def _run_reference(call: Operator, outputs: list[Output]) -> list[Tensor]:
-    like = next(call.tensors())[1]
-    outs = [output.empty(like) for output in outputs] if call.out is None else [call.out]
     with torch.no_grad(), torch_private.without_autocast():
+        if call.composite:
+            return call.reference()
+        like = next(call.tensors())[1]
+        outs = [output.empty(like) for output in outputs] if call.out is None else [call.out]
         return [out.copy_(exact) for out, exact in zip(outs, call.reference(), strict=True)]
 
 

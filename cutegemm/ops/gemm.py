@@ -11,13 +11,20 @@ from torch import Tensor
 from cutegemm.kernels.gemm import terms
 from cutegemm.kernels.gemm.lowering import lower
 from cutegemm.kernels.gemm.problem import Problem
-from cutegemm.ops.activations import ACTIVATIONS, activate, check_activation, refuse_if_traced
+from cutegemm.ops.activations import (
+    ACTIVATIONS,
+    activate,
+    check_activation,
+    has_derivative,
+    refuse_second_derivative,
+    require_derivative,
+)
 from cutegemm.ops.alignment import with_aligned_rows
 from cutegemm.ops.custom_op import autocast
 from cutegemm.ops.define import define
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
-from cutegemm.ops.operator import Operator, Output, as_scalar
-from cutegemm.ops.product import Product, activation_terms, matmul_shape, wide
+from cutegemm.ops.operator import Operator, Output, as_scalar, refuse_gradient
+from cutegemm.ops.product import DTYPES, Product, activation_terms, matmul_shape, wide
 from cutegemm.ops.user_activations import as_text
 
 aten = torch.ops.aten
@@ -29,6 +36,7 @@ def gemm(
     *,
     bias: Tensor | None = None,
     activation: str | Callable | None = None,
+    derivative: Callable | None = None,
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -39,21 +47,23 @@ def gemm(
 ) -> Tensor:
     """`activation(alpha * a @ b + beta * c + bias) * gamma + post_residual` in one kernel.
 
-    It is computed in float32 and rounded once. Gradients flow to every tensor, except with `out` or
-    a DSL activation.
+    It is computed in float32 and rounded once. Gradients flow to every tensor, except with `out`.
 
     Args:
         a, b: Both float16 or both bfloat16, with the shapes that `torch.matmul` takes.
         bias, c, gamma, post_residual: Anything that broadcasts to the result. `c` is not read when
             `beta` is 0.
         activation: "relu", "gelu", "gelu_tanh", "silu", or a CuTe DSL function of one Float32.
+        derivative: That function's, as another. Gradients need it.
         out: Where the result goes. It may be `c` or `post_residual`, and may overlap nothing else.
         out_dtype: float16, bfloat16 or float32. By default `out`'s, else `a`'s.
     """
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = as_scalar("alpha", alpha), as_scalar("beta", beta)
-    fields = a, b, bias, c, as_text(activation), alpha, beta, out_dtype, gamma, post_residual
-    return GEMM.call(fields, out)[0]
+    text = as_text(activation, derivative)
+    return GEMM.call(
+        (a, b, bias, c, text, alpha, beta, out_dtype, gamma, post_residual, None), out
+    )[0]
 
 
 def linear(
@@ -62,12 +72,19 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: str | Callable | None = None,
+    derivative: Callable | None = None,
     residual: Tensor | None = None,
     gamma: Tensor | None = None,
     post_residual: Tensor | None = None,
+    weight_grad: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + residual + bias) * gamma + post_residual`, as `gemm` does it."""
-    fields = x, weight, bias, residual, as_text(activation), 1.0, 1.0, None, gamma, post_residual
+    """`activation(x @ weight.T + residual + bias) * gamma + post_residual`, as `gemm` does it.
+
+    With `weight_grad`, of the weight's shape and any of the result's types, the backward pass adds
+    the weight's gradient to that in its epilogue, and gives autograd none.
+    """
+    text = as_text(activation, derivative)
+    fields = x, weight, bias, residual, text, 1.0, 1.0, None, gamma, post_residual, weight_grad
     return LINEAR.call(fields)[0]
 
 
@@ -92,6 +109,7 @@ class Gemm(Product):
     out_dtype: torch.dtype | None = None
     gamma: Tensor | None = None
     post_residual: Tensor | None = None
+    b_grad: Tensor | None = None  # (N, K), to which the backward pass adds b's gradient
 
     @property
     def right(self) -> Tensor:
@@ -102,6 +120,13 @@ class Gemm(Product):
         self.check_shapes("a", "b")
         self.check_result(self.out_dtype, *self.loaded)
         check_activation(self.activation)
+        if (total := self.b_grad) is not None:
+            wanted = tuple(self.right.shape[::-1])
+            if total.shape != wanted or len(wanted) != 2 or total.dtype not in DTYPES:
+                raise ValueError(
+                    f"{self.say('b_grad')} is {total.dtype} of shape {tuple(total.shape)}: pass a "
+                    f"matrix of shape {wanted}, in float32, float16 or bfloat16"
+                )
 
     def outputs(self) -> list[Output]:
         shape = matmul_shape(self.a.shape, self.b.shape[::-1] if self.transposed else self.b.shape)
@@ -125,8 +150,8 @@ class Gemm(Product):
 
     def problems(self, out: Tensor) -> list[Problem]:
         inputs = self.read_tensors() | {"b": self.right, "out": out}
-        epilogue = [terms.Scale(), terms.Bias(), terms.Residual(), *[terms.Save()] * self.saves]
-        epilogue += [*activation_terms(self.activation), terms.LayerScale()]
+        epilogue = [terms.Scale(), terms.Bias(), terms.Residual()]
+        epilogue += [*activation_terms(self.activation, self.saves), terms.LayerScale()]
         return lower(inputs | {"alpha": self.alpha, "beta": self.beta}, epilogue)
 
     def flops(self) -> int:
@@ -146,13 +171,16 @@ class Gemm(Product):
         return aten.addmm.default, addend, *operands
 
     def needs_saved_outputs(self) -> bool:
-        refuse_if_traced(self.activation)
+        require_derivative(self.activation)
         # ReLU's derivative can be read from its result, which the next layer saves anyway.
         simple = (None, "relu") if self.post_residual is None else (None,)
         return self.activation not in simple or self.gamma is not None
 
     def save(self, ctx: Any, needs: Any, outputs: list[Tensor]) -> None:
-        a, b, gamma = self.a, self.b, self.gamma
+        a, b, gamma, ctx.b_grad = self.a, self.b, self.gamma, self.b_grad
+        if needs.b_grad or (needs.gamma and has_derivative(self.activation)):
+            what = self.say("b_grad") if needs.b_grad else "gamma after a DSL activation"
+            refuse_gradient(what, "leave it out, and do its part in torch")
         before = None if self.activation is None and gamma is None else outputs[-1]
         ctx.save_for_backward(a if needs.b else None, b if needs.a else None, before, gamma)
         ctx.wanted = Wanted.like(a), Wanted.like(b, self.transposed)
@@ -173,7 +201,10 @@ class Gemm(Product):
                 summands = wide(grad) * activate(activation, wide(before))
                 found["gamma"] = sum_to(summands, gamma.shape, gamma.dtype)
             grad = (grad * gamma).to(grad.dtype)
-        if grad is not None and activation is not None:
+        if has_derivative(activation):
+            refuse_second_derivative(*grads[1:])
+            grad = None if grad is None else grad * before
+        elif grad is not None and activation is not None:
             grad = ACTIVATIONS[activation].backward(grad, before)
         if (grad := add(grad, *grads[1:])) is None:
             return {}
@@ -190,7 +221,9 @@ class Gemm(Product):
             if needs.a:
                 b_transposed = b if cls.transposed or b.dim() == 1 else b.mT
                 found["a"] = wanted_a.of_left(gemm, operand, b_transposed, alpha)
-            if needs.b:
+            if needs.b and ctx.b_grad is not None:
+                gemm(operand.mT, as_rows(a), c=ctx.b_grad, alpha=alpha, out=ctx.b_grad)
+            elif needs.b:
                 found["b"] = wanted_b.of_right(gemm, operand, a, alpha)
             if operand is not matrices and grad.dtype == dtype:
                 grad = operand.reshape(grad.shape)  # or Inductor would store both for the bias
@@ -216,14 +249,14 @@ class Linear(Gemm):
 
     __slots__ = ()
     transposed = True
-    spoken: ClassVar = {"a": "x", "b": "weight", "c": "residual"}
+    spoken: ClassVar = {"a": "x", "b": "weight", "c": "residual", "b_grad": "weight_grad"}
     decompose = staticmethod(_linear_as_gemm)
 
     def save(self, ctx: Any, needs: Any, outputs: list[Tensor]) -> None:
         """A plain `nn.Linear` takes a short way back, since a small layer waits for the host."""
         x, weight, bias = self.a, self.b, self.bias
         ctx.is_plain = (
-            self.c is self.activation is self.gamma is self.post_residual is None
+            self.c is self.activation is self.gamma is self.post_residual is self.b_grad is None
             and weight.dim() == 2
             and (rows := weight.shape[0]) % 8 == 0
             and (bias is None or (bias.shape == (rows,) and bias.dtype is x.dtype))

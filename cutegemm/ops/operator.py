@@ -40,8 +40,9 @@ class Operator:
     layout, a float only by whether it is zero, and anything else by its value.
     """
 
-    name: ClassVar[str]  # of the custom op
-    results: ClassVar[int] = 1
+    name: ClassVar[Any]  # of the custom op, or None for a step that only other operators take
+    results: ClassVar[Any] = 1  # how many, or None for a list whose length depends on the call
+    composite: ClassVar[bool] = False  # whether `reference` calls other operators, on any device
     has_out: ClassVar[bool] = False  # whether there is an op `name`_out
     saved_outputs: ClassVar[int] = 0  # if any, there is an op `name`_keeping that also returns them
     any_layout: ClassVar[bool] = False  # whether Inductor may choose the arguments' strides
@@ -70,6 +71,10 @@ class Operator:
         raise NotImplementedError
 
     def launcher(self, plan: Any) -> Launch:
+        raise NotImplementedError
+
+    def extents(self) -> tuple:
+        """Return the sizes by which the backend's report names a call of matrices: M, N and K."""
         raise NotImplementedError
 
     def flops(self) -> int:

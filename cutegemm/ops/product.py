@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from cutegemm.kernels.gemm import terms
 from cutegemm.kernels.gemm.launch import Launcher
 from cutegemm.kernels.gemm.lowering import MAX_EXTENT
 from cutegemm.kernels.gemm.plan import Choice, Plan
 from cutegemm.kernels.gemm.planner.ranking import choose_plan
 from cutegemm.kernels.gemm.problem import Problem
-from cutegemm.kernels.gemm.terms import Activation, Term
+from cutegemm.kernels.gemm.terms import Term
 from cutegemm.ops.alignment import example
 from cutegemm.ops.operator import Operator, Output
 from cutegemm.runtime.device import Device
@@ -43,6 +44,9 @@ class Product(Operator):
     def launcher(self, plan: Plan, **substitutes: Any) -> Launcher:
         names = [self.roles.get(field.name, field.name) for field in self.parameters()]
         return Launcher(plan, names, self.transposed, **substitutes)
+
+    def extents(self) -> tuple:
+        return *self.outputs()[0].shape[-2:], next(self.tensors())[1].shape[-1]
 
     def result(self, shape: Shape, out_dtype: torch.dtype | None, default: torch.dtype) -> Output:
         return Output.row_major(
@@ -84,14 +88,18 @@ class Product(Operator):
         if any(i != j and 1 not in (i, j) for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
             raise ValueError(f"{both}, whose batches do not broadcast: make each size equal, or 1")
 
-    def check_result(self, out_dtype: Any, *loaded: str) -> None:
-        """Check `out`, `out_dtype` and the fields that the epilogue loads against the result."""
+    def check_result(self, out_dtype: Any, *loaded: str, own_shape: Shape = ()) -> None:
+        """Check `out`, `out_dtype` and the fields that the epilogue loads against the result.
+
+        `own_shape` is the result's without its padding, if it has any.
+        """
         tensors = {self.say(name): x for name, x in self.tensors() if name in (*loaded, "out")}
         dtypes = {name: x.dtype for name, x in tensors.items()} | {"out_dtype": out_dtype}
         for name, dtype in dtypes.items():
             if dtype is not None and dtype not in DTYPES:
                 raise TypeError(f"{name} is {dtype!r}: use one of {', '.join(map(str, DTYPES))}")
         shape, _, dtype = self.outputs()[0]
+        shape = own_shape or shape
         if (out := tensors.pop("out", None)) is not None:
             if out.dtype != dtype:
                 raise TypeError(f"out is {out.dtype} but out_dtype is {dtype}: leave out_dtype out")
@@ -121,8 +129,15 @@ def matmul_shape(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def activation_terms(activation: str | None) -> list[Term]:
-    return [] if activation is None else [Activation(activation)]
+def activation_terms(
+    activation: str | None, saves: bool = False, gated: bool = False
+) -> list[Term]:
+    """List an activation, after the terms that save what its gradient needs."""
+    function, _, derivative = (activation or "").partition("\n")
+    if saves and derivative:
+        return [terms.Differentiated(function, derivative, gated)]
+    saving = [terms.Save(), terms.SaveUp()][: saves * (1 + gated)]
+    return [*saving, terms.Activation(function)] if function else saving
 
 
 def wide(x: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ class Repeats:
         kinds = [field.type for field in declaration.parameters()]
         tensors = [i for i, kind in enumerate(kinds) if kind in (Tensor, Tensor | None)]
         self._tensors, self._scalars = tensors, [i for i, x in enumerate(kinds) if x is float]
-        self._settings = operator.itemgetter(*set(range(len(kinds))) - {*tensors, *self._scalars})
+        settings: Any = set(range(len(kinds))) - {*tensors, *self._scalars}
+        self._settings = operator.itemgetter(*settings or [slice(0)])
         self._second = tensors[:2][-1]
         self._known: dict[tuple, list[Known]] = {}
 

@@ -26,8 +26,14 @@ _LOCK = threading.RLock()  # the DSL rewrites a `@cute.jit` function when it is 
 _codes: dict[Hashable, str] = {}  # by `_snapshot`
 
 
-def as_text(activation: Any) -> str | None:
-    """Return a built-in activation's name, or a user's traced code."""
+def as_text(activation: Any, derivative: Any = None) -> str | None:
+    """Return a built-in activation's name, or a user's traced code with any derivative's."""
+    if derivative is not None:
+        if not (callable(activation) and callable(derivative)):
+            raise TypeError(
+                "derivative is for a DSL activation: pass two functions, or leave it out"
+            )
+        return f"{as_text(activation)}\n{as_text(derivative)}"
     if activation is None or isinstance(activation, str):
         return activation
     if torch.compiler.is_dynamo_compiling():

@@ -9,9 +9,11 @@ from cutegemm.emulator import DslFunction
 from cutegemm.kernels.gemm.planner.candidates import LISTS, serving
 from cutegemm.kernels.quantize.spec import PEAK_BLOCKS
 from cutegemm.lab.library import emulate_product, small_gpu
+from cutegemm.ops.chained_gemm import ChainedGemm
 from cutegemm.ops.gated_linear import GatedLinear
 from cutegemm.ops.gemm import Gemm
 from cutegemm.ops.grouped_gemm import GroupedGemm
+from cutegemm.ops.joined_linear import JoinedLinear
 from cutegemm.ops.quantize import Quantize
 from cutegemm.ops.scaled_gemm import ScaledGemm
 from cutegemm.runtime.cache import as_argument
@@ -60,6 +62,24 @@ def gated(m, n, k):
     return GatedLinear(integers(m, k), integers(n, k), integers(n, k), "relu")
 
 
+def gated_with_biases(m, n, k):
+    return replace(gated(m, n, k), b_gate=integers(n), b_up=integers(n), saves=True)
+
+
+def chained(chain, reduction, tiles, gated=False):
+    def make(m, n, k):
+        a, b, up = integers(m, k), *(integers(n, k).T for _ in range(2))
+        loads = integers(n), integers(m, 1), *(integers(m, n) for _ in range(tiles))
+        return ChainedGemm(a, b, up if gated else None, chain, reduction, *loads)
+
+    return make
+
+
+def joined(m, n, k):
+    weights = [integers(rows, k) for rows in (2 * n, n, n)]
+    return JoinedLinear(integers(m, k), *weights, *(integers(len(each)) for each in weights))
+
+
 def grouped_rows(m, n, k):
     offs = torch.tensor([0, 3, m // 2, m - 1], dtype=torch.int32)
     return GroupedGemm(integers(m, k), integers(4, n, k).mT, offs)
@@ -78,6 +98,15 @@ PRODUCTS = {
     "fp8": ("plain", by_rows(E5M2, E4M3)),
     "block scales": ("promoted", by_blocks),
     "gated": ("gated", gated),
+    "gated with biases": ("gated", gated_with_biases),
+    "gated chain": ("gated", chained("maximum(x * t1, t0) * up", None, 0, gated=True)),
+    "two tiles": ("plain", chained("store(x * t2 + t0); where(lt(x, t1), t3, -x)", None, 2)),
+    "column sums": ("plain", chained("x * t2 + t0 - t1", "column sums", 1)),
+    "squares": (
+        "plain",
+        chained("h = x + t2; store(h * t0 * t1); h", "sums of squares", 1),
+    ),
+    "joined": ("plain", joined),
     "grouped rows": ("grouped", grouped_rows),
     "grouped depth": ("grouped", grouped_depth),
 }
@@ -95,6 +124,10 @@ QUICK = {
     "fused": {kind(choice) for choice in LISTS["plain"]} - {"1 together, by threads"},
     "unaligned": {"1 together, by threads"},
     "block scales": {"3 together, stream"},
+    "two tiles": {"ping-pong, none"},
+    "column sums": {"3 together, none"},
+    "squares": {"2 together, stream"},
+    "joined": {"1 together, cluster"},
     "grouped rows": {"2 together, none"},
 }
 
@@ -122,14 +155,15 @@ def test_the_default_run_has_every_kind():
 def test_a_product_is_exact(product, choice, index):
     """Kernels take turns at the shapes of a cluster, and at their widths."""
     torch.manual_seed(index)
-    split = choice.config.split
-    call = PRODUCTS[product][1](*((21, 136, 712) if split == "cluster" else (203, 136, 392)))
+    few_rows = choice.config.split == "cluster"
+    call = PRODUCTS[product][1](*((21, 136, 712) if few_rows else (203, 136, 392)))
     call.validate()
     problems = call.problems(call.outputs()[0].empty(torch.empty(0), "meta"))
     spec, swapped = serving(choice, problems[-choice.config.thread_loads].signature())
     if spec.misfit:
         pytest.skip("the planner does not offer this kernel for this kind of product")
     config, width = spec.config, spec.widths[-1 - index % len(spec.widths)]
+    split = config.split
     if config.can_multicast and product != "grouped depth":
         config = replace(config, cluster_m=1 + index % 2, cluster_n=1 + index // 2 % 2)
     splits = {"none": 1, "cluster": 3, "stream": 0 if index % 2 else 3}[split]  # 0 deals evenly

@@ -16,7 +16,7 @@ NAME_LENGTH = 72
 # The first match counts. Inductor names a kernel after every operator in and around it.
 _PATTERNS = (
     (TRITON_GEMM, "^triton_tem_"),
-    (OTHER, "^triton_"),
+    (OTHER, "^triton_|^cutegemm_rows"),
     (ATTENTION, "^cutegemm_attention"),
     (OUR_GEMM, "^cutegemm_|^kernel_cutlass_reduce_partials"),
     (OTHER, "^kernel_cutlass_"),

@@ -14,6 +14,8 @@ from cutegemm.bench.models.workloads import Case
 Step = Callable[[], dict[str, Tensor]]  # runs once on fixed inputs, and names what it computed
 Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
+SAMPLED_ROWS = 61  # one in so many of a large gradient is stored, for the comparison
+
 _LLAMA_ARGUMENTS = inspect.signature(transformers.LlamaModel.forward).parameters
 _CACHE = "cache" if "cache" in _LLAMA_ARGUMENTS else "past_key_values"  # renamed during version 5
 
@@ -56,6 +58,30 @@ class Network:
     def _inference(self, *inputs: Any) -> Step:
         return torch.no_grad()(lambda: {"output": self.compiled(*inputs)})
 
+    def _training(self, inputs: tuple[Tensor, ...], sample: Callable[[Tensor], Tensor]) -> Step:
+        """Make a step with AdamW. It returns the losses, and a sample of each gradient."""
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        # At a rate of zero the update costs the same, and every step sees the same weights.
+        optimizer = torch.optim.AdamW(
+            trained.values(), lr=0.0, fused=True, capturable=self.device == "cuda"
+        )
+
+        def train() -> dict[str, Tensor]:
+            optimizer.zero_grad()
+            losses = self.compiled(*inputs)
+            losses.mean().backward()
+            if self.dtype != torch.float32:  # the reference needs no optimiser's state
+                optimizer.step()
+            gradients: dict[str, Any] = {name: p.grad for name, p in trained.items()}
+            # The error of a single number is too much a matter of luck to be compared.
+            output = {"output": losses.detach()} if losses.dim() else {}
+            return output | {name: sample(x) for name, x in gradients.items()}
+
+        return train
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device).to(self.dtype)
+
 
 class Gpt2(Network):
     family = "gpt2"
@@ -70,20 +96,27 @@ class Gpt2(Network):
 
     def step(self, case: Case) -> Step:
         tokens, targets = (part.clone() for part in self._tokens(2, case.batch, case.tokens))
-        # At a rate of zero the update costs the same, and every step sees the same weights.
-        optimizer = torch.optim.AdamW(
-            self.model.parameters(), lr=0.0, fused=True, capturable=self.device == "cuda"
+        return self._training((tokens, targets), lambda gradient: gradient)
+
+
+class TrainedLlama(Network):
+    """Some layers and the head, with transformers' own loss."""
+
+    family = "llama"
+    auto_class = transformers.AutoModelForCausalLM
+    trains = True
+
+    def forward(self, *inputs: Any) -> Tensor:
+        embeddings, labels = inputs
+        return self.model(inputs_embeds=embeddings, labels=labels, use_cache=False).loss
+
+    def step(self, case: Case) -> Step:
+        self.model.set_input_embeddings(None)
+        labels = self._tokens(case.batch, case.tokens)
+        embeddings = self._normal(*labels.shape, self.config.hidden_size)
+        return self._training(
+            (embeddings, labels), lambda x: x[::SAMPLED_ROWS] if x.dim() == 2 else x
         )
-
-        def train() -> dict[str, Tensor]:
-            optimizer.zero_grad()
-            losses = self.compiled(tokens, targets)
-            losses.mean().backward()
-            optimizer.step()
-            gradients: dict[str, Any] = {n: p.grad for n, p in self.model.named_parameters()}
-            return {"output": losses.detach(), **gradients}
-
-        return train
 
 
 class _Cache:
@@ -130,9 +163,6 @@ class Llama(Network):
         cache = _Cache(keys, values, torch.arange(case.cached, length, device=self.device))
         return self._inference(self._normal(case.batch, case.tokens, config.hidden_size), cache)
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=self.device).to(self.dtype)
-
 
 class Bert(Network):
     family = "bert"
@@ -147,4 +177,4 @@ class Bert(Network):
         return self._inference(tokens)
 
 
-NETWORKS = {network.family: network for network in (Gpt2, Llama, Bert)}
+NETWORKS = {"gpt2": Gpt2, "llama": Llama, "trained llama": TrainedLlama, "bert": Bert}

@@ -22,7 +22,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Workload:
-    family: str  # transformers' `model_type`
+    family: str  # a key of `NETWORKS`
     config: Mapping[str, Any]  # what differs from the family's default configuration
     cases: tuple[Case, ...]
     contenders: tuple[str, ...] = (EAGER, INDUCTOR, OURS)
@@ -39,28 +39,34 @@ class Course:
 
 
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+_LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "vocab_size": 128256,
+}
 
 WORKLOADS = {
     "gpt2": Workload("gpt2", _NO_DROPOUT, (Case("training step, 8 × 1024", 8, 1024),)),
     "llama": Workload(
         "llama",
-        {
-            "num_hidden_layers": 8,
-            "hidden_size": 4096,
-            "intermediate_size": 14336,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 8192,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 500000.0,
-            "vocab_size": 8,  # the layers are given embeddings, so the table is never read
-        },
+        # The layers are given embeddings, so the table is never read.
+        {**_LLAMA_3_8B, "num_hidden_layers": 8, "vocab_size": 8},
         (
             Case("prefill, 4096 tokens", 1, 4096),
             Case("decode, batch 1", 1, 1, cached=1023),
             Case("decode, batch 16", 16, 1, cached=1023),
         ),
         (EAGER, INDUCTOR, OURS, OURS_FP8),
+    ),
+    "llama-train": Workload(
+        "trained llama",
+        {**_LLAMA_3_8B, "num_hidden_layers": 4},
+        (Case("training step, 2 × 4096", 2, 4096),),
     ),
     # Longest first: Inductor tunes its kernels for the first length that it sees.
     "bert": Workload(

@@ -12,6 +12,7 @@ from cutegemm import torch_private
 from cutegemm.kernels.gemm.lowering import ZEROS
 from cutegemm.kernels.gemm.plan import Plan
 from cutegemm.kernels.gemm.problem import Layout, Operand
+from cutegemm.kernels.gemm.signature import JOINED
 from cutegemm.kernels.parts.hardware import ITEM_BYTES
 from cutegemm.runtime.cache import Kernel, as_argument, load_kernel
 
@@ -43,12 +44,15 @@ class Launcher:
             inputs.append(problem.b._replace(name="up") if problem.b.name == "b" else problem.b)
         inputs += (*problem.loads, *problem.block_scales)
         positions = [0 if x.name == "zeros" else names.index(x.name) for x in inputs]
-        makers = (_stand_in(x, transposed and x.name != "a") for x in inputs)
+        makers = (_stand_in(x, transposed and x.name in ("b", "up")) for x in inputs)
         self._stand_ins = {i: make for i, make in zip(positions, makers, strict=True) if make}
         if problem.groups:
             positions.append(names.index("offs"))
             self._stand_ins[positions[-1]] = Tensor.contiguous
-        positions += range(len(names), len(names) + spec.signature.outputs + 2 * spec.has_scratch)
+        for name in ("b", "bias")[: len(spec.joined_names)]:
+            positions += (names.index(f"{name}{i}") for i in range(1, JOINED))
+        results = spec.signature.outputs + bool(spec.signature.reduces) + 2 * spec.has_scratch
+        positions += range(len(names), len(names) + results)
         self._pick = operator.itemgetter(*positions, *map(names.index, problem.scalars))
 
         operands = [*inputs, *[problem.out] * spec.signature.outputs]

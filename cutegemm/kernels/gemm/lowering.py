@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutegemm.kernels.gemm.problem import Operand, Problem
 from cutegemm.kernels.gemm.signature import Groups
-from cutegemm.kernels.gemm.terms import RowScales, Term
+from cutegemm.kernels.gemm.terms import Chain, RowScales, Term
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, LINE, TMA_ALIGNMENT, dtype_name
 
 MAX_EXTENT = 2**31 - 1024  # TMA's coordinates are int32, and the last tile overhangs
@@ -26,8 +26,8 @@ def lower(inputs: Mapping[str, Any], terms: Sequence[Term], **kind: Any) -> list
     Args:
         inputs: "a", "b" and "out", shaped as for `torch.matmul`; "up" or "offs" if there is one;
             and whatever the terms load. None stands for what the call does not have.
-        kind: The problem's `groups`, `block_scaling` and `promotes`. Block scales are "scale_a"
-            and "scale_b".
+        kind: The problem's `groups`, `block_scaling`, `promotes` and `padded`. Block scales are
+            "scale_a" and "scale_b".
     """
     given = {name: x for name, x in inputs.items() if x is not None}
     empty_k = given["a"].shape[-1] == 0 or ("offs" in given and not given["offs"].numel())
@@ -35,17 +35,19 @@ def lower(inputs: Mapping[str, Any], terms: Sequence[Term], **kind: Any) -> list
     names = [name for term in terms for name in term.loads if name in given]
     tensors = {x: given[x] for x in ("a", "b", "out", *names) if isinstance(given[x], Tensor)}
     fields = {"terms": tuple(terms), "scalars": tuple(x for x in names if x not in tensors), **kind}
+    fields["gated"], reduces = "up" in given, any(term.reduces for term in terms)
+    copied = {x for x in names if reduces and _is_unaligned_tile(given[x])}  # TMA has to load them
+    tensors |= {x: _padded(tensors[x], last_is_major=True) for x in copied}
     if empty_k:
-        return [_of_zeros(_describe(tensors, (), fields))]
+        return [_of_zeros(_describe(tensors, copied, fields))]
     if kind.get("block_scaling"):
         fields["block_scales"] = tuple(_block_scales(x, given[x]) for x in ("scale_a", "scale_b"))
 
-    copied = set()
     if "up" in given and _form(given["up"]) != _form(given["b"]):  # the two share their strides
-        tensors["b"], copied = _padded(tensors["b"]), {"b"}
+        tensors["b"], copied = _padded(tensors["b"]), copied | {"b"}
     padded = _with_copies(tensors, copied, "ab", fields)
     stuck = [x.name for x in (padded.a, padded.b) if x.copy]
-    if "up" in given or padded.groups or tensors["a"].itemsize == 1:
+    if padded.gated or reduces or padded.groups or tensors["a"].itemsize == 1:
         return [padded]
     fewer = (some for count in range(len(stuck)) for some in itertools.combinations(stuck, count))
     return [padded, *(_with_copies(tensors, copied, some, fields) for some in reversed([*fewer]))]
@@ -53,7 +55,13 @@ def lower(inputs: Mapping[str, Any], terms: Sequence[Term], **kind: Any) -> list
 
 def _is_used(term: Term, given: Collection[str]) -> bool:
     tensors = [name for name, extent in term.loads.items() if extent != "scalar"]
-    return not tensors or any(name in given for name in tensors)
+    return isinstance(term, Chain) or not tensors or any(name in given for name in tensors)
+
+
+def _is_unaligned_tile(x: Tensor) -> bool:
+    rows, columns = _strides(x, 2)
+    misses = (x.data_ptr() | rows * x.itemsize) % TMA_ALIGNMENT
+    return bool(rows and columns and (columns != 1 or misses))
 
 
 def _form(tensor: Tensor) -> tuple:

@@ -38,7 +38,7 @@ class CachePolicies(NamedTuple):
 class Geometry(NamedTuple):
     """The sizes that a launch passes beside its addresses. Repeated calls reuse one record."""
 
-    sizes: tuple  # M, N, K and the two batch modes
+    sizes: tuple  # M, N, K and the two batch modes, then any `Problem.joins`
     strides: tuple  # of a, b, out, the terms' tensors and the block scales
     schedule: Schedule
     policies: CachePolicies
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
     def geometry(self) -> Geometry:
         problem = self.problem.swapped() if self.swapped else self.problem
         operands = (problem.a, problem.b, problem.out, *problem.loads, *problem.block_scales)
-        sizes = (problem.m, problem.n, problem.k, *problem.batch)
+        sizes = (problem.m, problem.n, problem.k, *problem.batch, *problem.joins)
         return Geometry(sizes, tuple(x.strides for x in operands), self.schedule, self.policies)
 
     @property
@@ -138,6 +138,8 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     policy = EVICT_NORMAL, EVICT_FIRST
     policies = CachePolicies(policy[a_streams], policy[b_streams], policy[groups is not None])
     size = spec.signature.item_bytes
+    if spec.signature.joined is not None:  # its batch is one long weight
+        m, n = (m, n * batch[0]) if spec.signature.joined else (m * batch[0], n)
     a_steps = a_streams and _prefetch_bytes(m * k * size, all_shared) // (config.tile_k * size)
     b_steps = b_streams and _prefetch_bytes(n * k * size, all_shared) // (config.tile_k * size)
     schedule = Schedule.of(

@@ -70,6 +70,11 @@ class Problem(NamedTuple):
     promotes: bool = False
     groups: Groups | None = None
     outer: tuple[int, ...] = ()  # batch dimensions past the kernel's two: a launch for each index
+    gated: bool = False
+    padded: bool = False  # whether the output's rows end in padding that may be overwritten
+    # A joined product's b and bias are each several tensors, laid out alike. The inner batch mode
+    # runs through the first and then the others, which begin at these indices of it.
+    joins: tuple[int, ...] = ()
 
     def swapped(self) -> "Problem":
         """Return the same product computed as its transpose, in which b takes wgmma's 64 rows."""
@@ -104,7 +109,7 @@ class Problem(NamedTuple):
         major = 0 if (rows or 1, -m) < (columns or 1, -n) else 1
         length = n if major else m
         # TMA would fill the rest of a row's last 16 bytes, which may be another tensor's.
-        ends_evenly = length * ITEM_BYTES[out.dtype] % TMA_ALIGNMENT == 0
+        ends_evenly = self.padded or length * ITEM_BYTES[out.dtype] % TMA_ALIGNMENT == 0
 
         declared = {name: extent for term in self.terms for name, extent in term.loads.items()}
         loads = []
@@ -127,4 +132,6 @@ class Problem(NamedTuple):
             groups=self.groups,
             terms=self.terms,
             loads=(*loads, *(Load(name, "scalar") for name in self.scalars)),
+            gated=self.gated,
+            joined=int(b.name == "b") if self.joins else None,
         )

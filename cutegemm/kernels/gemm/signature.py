@@ -2,10 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from cutegemm.kernels.gemm.terms import Activation, Extent, Gate, Term
+from cutegemm.kernels.gemm.terms import Extent, Term
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, DType
 
 BlockScaling = Literal["1x128", "128x128"]  # the rows and the depth that one scale covers
+JOINED = 3  # weights in a joined product, of which the last ones may be empty
 Groups = Literal["m", "n", "k"]  # the mode that offsets cut into groups
 
 
@@ -42,6 +43,8 @@ class Signature(NamedTuple):
     groups: Groups | None = None
     terms: tuple[Term, ...] = ()
     loads: tuple[Load, ...] = ()
+    gated: bool = False  # b's tile holds two weights, and the terms get a second accumulator
+    joined: int | None = None  # which operand, a (0) or b (1), is several weights: see `Problem`
 
     def swapped(self) -> "Signature":
         """Return the signature of the transposed product."""
@@ -56,12 +59,12 @@ class Signature(NamedTuple):
             out_major="m" if self.out_major == "n" else "n",
             groups=swapped_groups(self.groups),
             loads=tuple(load.swapped() for load in self.loads),
+            joined=None if self.joined is None else 1 - self.joined,
         )
 
     def with_any_activation(self) -> "Signature":
         """Forget which function the activation is. The planner and its tables treat all alike."""
-        terms = (Activation() if isinstance(term, Activation) else term for term in self.terms)
-        return self._replace(terms=tuple(terms))
+        return self._replace(terms=tuple(term.for_planning() for term in self.terms))
 
     def count(self, *extents: Extent) -> int:
         """Count the loads of these extents."""
@@ -82,11 +85,11 @@ class Signature(NamedTuple):
 
     @property
     def activated(self) -> bool:
-        return any(isinstance(term, Activation) for term in self.terms)
+        return any(term.is_heavy for term in self.terms)
 
     @property
-    def gated(self) -> bool:
-        return Gate() in self.terms
+    def reduces(self) -> Extent | None:
+        return next((term.reduces for term in self.terms if term.reduces), None)
 
     @property
     def parts(self) -> int:
@@ -98,15 +101,19 @@ class Signature(NamedTuple):
         return 1 + sum(term.stores for term in self.terms)
 
     @property
+    def slots(self) -> int:
+        """The staging buffers that a chunk takes. Its outputs leave from those of its tiles."""
+        return max(self.count("tile"), self.outputs)
+
+    @property
     def suits_tma(self) -> bool:
-        """Whether the TMA epilogue can run the terms. Its buffers serve one tile and one output."""
-        tiles = [load for load in self.loads if load.extent == "tile"]
+        """Whether the TMA epilogue can run the terms."""
         # stmatrix transposes 16-bit results on their way to those buffers.
         transposes = ITEM_BYTES[self.out_dtype] == 2 and not self.gated and not self.groups
         return (
             self.out_aligned
             and (self.out_major == "n" or transposes)
-            and (not tiles or (len(tiles) == self.outputs == 1 and tiles[0].like_out))
+            and all(load.like_out for load in self.loads if load.extent == "tile")
         )
 
 

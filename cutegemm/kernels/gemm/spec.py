@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from cutegemm.kernels.gemm.config import Budget, KernelConfig
-from cutegemm.kernels.gemm.signature import Signature
+from cutegemm.kernels.gemm.signature import JOINED, Signature
+from cutegemm.kernels.gemm.terms import PARTIAL_COLUMNS
 from cutegemm.kernels.parts.hardware import (
     ITEM_BYTES,
     RESERVED_SHARED_BYTES,
@@ -50,9 +51,18 @@ class KernelSpec:
             *(load.name for load in signature.tensor_loads),
             *(("block_scales0", "block_scales1") if signature.block_scaling else ()),
             *(("offs",) if signature.groups else ()),
+            *(f"{name}{i}" for name in self.joined_names for i in range(1, JOINED)),
             *(f"out{i}" for i in range(signature.outputs)),
+            *(("partials",) if signature.reduces else ()),
             *(("workspace", "tile_list") if self.has_scratch else ()),
         )
+
+    @property
+    def joined_names(self) -> tuple[str, ...]:
+        """The names of the addresses that stand for several tensors."""
+        if (operand := self.signature.joined) is None:
+            return ()
+        return "ab"[operand], *(x.name for x in self.signature.loads if x.name == "bias")
 
     @property
     def has_scratch(self) -> bool:
@@ -68,6 +78,11 @@ class KernelSpec:
             return "threads load only for plain 16-bit products"
         if (signature.gated or signature.groups or signature.promotes) and config.narrowest:
             return "gated, grouped and promoted products have tiles of one width"
+        unsplit_rows = config.split == "none" and signature.out_major == "n"
+        if signature.reduces and not (unsplit_rows and self.epilogue == "tma"):
+            return "a reduction needs the TMA epilogue, with K whole and the operands not swapped"
+        if signature.reduces == "column" and self.chunk_n != PARTIAL_COLUMNS:
+            return f"a reduction along the rows needs chunks of {PARTIAL_COLUMNS} columns"
         if signature.groups == "n":
             return "groups along N are computed as their transpose"
         if (signature.groups == "k" or signature.promotes) and config.pingpong:
@@ -116,6 +131,7 @@ class KernelSpec:
         config, signature = self.config, self.signature
         coarse = signature.b_major != "k" or self.epilogue == "strided"
         step = 32 if coarse else 16 if signature.dtype == "int8" else 8
+        step = PARTIAL_COLUMNS if signature.reduces == "column" else step
         first = config.narrowest + -config.narrowest % step if config.narrowest else config.tile_n
         return range(first, config.tile_n + 1, step)
 
@@ -223,8 +239,14 @@ class KernelSpec:
         """A warp's staging buffers: as many as the pipeline leaves room for."""
         if self.epilogue != "tma":
             return self.signature.parts * (self.epilogue == "strided")
-        room = self._room // self._staging_bytes
-        return max(1, min(room, self.chunks * self.signature.outputs))
+        slots, room = self.signature.slots, self._room // self._staging_bytes
+        together = slots if self.signature.count("tile") else 1
+        return max(together, min(room - room % together, self.chunks * slots))
+
+    @property
+    def staged_chunks(self) -> int:
+        """How many chunks of the terms' tiles have buffers at one time."""
+        return self.chunk_buffers // self.signature.slots
 
     @property
     def loops_over_chunks(self) -> bool:
@@ -241,7 +263,7 @@ class KernelSpec:
         """How many of a tile's last chunks wait in registers while the next tile starts."""
         signature = self.signature
         alone = signature.outputs == 1 and not signature.count("tile")
-        if self.epilogue != "tma" or self.config.pingpong or not alone:
+        if self.epilogue != "tma" or self.config.pingpong or signature.reduces or not alone:
             return 0
         spare = self.spare_registers - 48 - 16 * (signature.count("row", "column") > 1)
         fit = spare // (self.chunk_bytes // WARPGROUP)  # 32 lanes of 4 bytes

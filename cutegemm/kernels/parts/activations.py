@@ -38,14 +38,18 @@ def gelu(x: Float32, rounded: bool) -> Float32:
         for coefficient in (-3.66945597e-05, -8.78214136e-05, 0.0363922787, 0.797869715):
             series = series * square + coefficient
         return half + half * cute.math.tanh(x * series, fastmath=True)
-    # The normal distribution's tail, within 1e-7, by Abramowitz and Stegun's 7.1.26.
+    tail = normal_tail(x)
+    # A product with x, so that +∞ stays and -∞ is NaN, as in torch.
+    return x * Float32(cutlass.select_(x > 0.0, 1.0 - tail, tail))
+
+
+def normal_tail(x: Float32) -> Float32:
+    """Compute Φ(-|x|) within 1e-7, by Abramowitz and Stegun's 7.1.26."""
     t = cute.arch.rcp_approx(1.0 + 0.3275911 / math.sqrt(2) * cute.math.absf(x))
     series = Float32(0.5 * 1.061405429)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = series * t + 0.5 * coefficient
-    tail = series * t * cute.math.exp2(-0.5 * LOG2_E * x * x, fastmath=True)
-    # A product with x, so that +∞ stays and -∞ is NaN, as in torch.
-    return x * Float32(cutlass.select_(x > 0.0, 1.0 - tail, tail))
+    return series * t * cute.math.exp2(-0.5 * LOG2_E * x * x, fastmath=True)
 
 
 def gelu_tanh(x: Float32, rounded: bool) -> Float32:

@@ -1,19 +1,25 @@
-"""The online softmax of Milakov and Gimelshein, on the rows of a wgmma's accumulator."""
+"""The online softmax of Milakov and Gimelshein, on the rows of a wgmma's accumulator.
+
+Weights are relative to a maximum that is raised only when a score passes it by far, as in
+FlashAttention-4. Most blocks then need no reduction across lanes, and rescale nothing.
+"""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Boolean, Float32
 
 from cutegemm.kernels.parts.activations import LOG2_E
 from cutegemm.kernels.parts.fragments import reduce_quad, row_indices
 
 CHAINS = 2  # of a row's reduction, so that an instruction need not wait for the one before
+SLACK = 6.0  # a weight may be 2 to this power
+HUGE = 1024.0  # a maximum's logit, in bits, beyond which rounding it would change the weights
 
 
 @dataclass(frozen=True)
@@ -21,38 +27,51 @@ class OnlineSoftmax:
     """A thread's two rows, as their blocks of scores go by. A logit is `scale` times a score."""
 
     scale: Float32  # which is positive
-    maxima: cute.Tensor  # of the scores so far
-    sums: cute.Tensor  # of this thread's weights, relative to those maxima
-    factors: cute.Tensor  # by which the last block has shrunk all earlier weights
+    maxima: cute.Tensor  # of the scores up to the last `raise_maxima`
+    limits: cute.Tensor  # a score above this needs another
+    offsets: cute.Tensor  # the maxima's logits in bits, negated
+    sums: cute.Tensor  # of this thread's weights
+    factors: cute.Tensor  # by which `raise_maxima` has shrunk all earlier weights
 
     @staticmethod
     def start(scale: Float32) -> "OnlineSoftmax":
-        maxima, sums, factors = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
-        maxima.fill(-math.inf)
-        sums.fill(0.0)
-        return OnlineSoftmax(scale, maxima, sums, factors)
+        softmax = OnlineSoftmax(scale, *(cute.make_rmem_tensor(2, Float32) for _ in range(5)))
+        softmax.maxima.fill(-math.inf)
+        softmax.sums.fill(0.0)
+        return softmax
+
+    def is_outgrown(self, scores: cute.Tensor) -> Boolean:
+        """Whether a block of scores needs `raise_maxima`. The whole warp gets the same answer."""
+        above = [reduce_row(cute.arch.fmax, scores, row) > self.limits[row] for row in range(2)]
+        return cute.arch.vote_any_sync(above[0] | above[1])
 
     def raise_maxima(self, scores: cute.Tensor) -> None:
-        """Take a block of scores into the maxima. `exponentiate` has to follow."""
+        """Take a block of scores into the maxima. The first block always needs this.
+
+        `exponentiate` subtracts and scales in one fma, and so with the maximum's logit rounded.
+        A huge maximum is subtracted here instead, exactly, and from every later block too.
+        """
+        to_bits = self.scale * LOG2_E
         for row in range(2):
-            own = _reduce(cute.arch.fmax, [self.maxima[row], *_row(scores, row)])
+            own = reduce_row(cute.arch.fmax, scores, row, self.maxima[row])
             maximum = reduce_quad(own, cute.arch.fmax)
-            self.factors[row] = self._weight(self.maxima[row], maximum)
-            self.maxima[row] = maximum
+            finite = finite_maximum(maximum)
+            self.factors[row] = exp2((self.maxima[row] - finite) * to_bits)
+            self.sums[row] *= self.factors[row]
+            is_huge = cute.math.absf(finite * to_bits) > HUGE
+            limit = maximum + SLACK * cute.arch.rcp_approx(to_bits)
+            self.maxima[row], self.limits[row] = maximum, either(is_huge, -math.inf, limit)
+            exact = either(is_huge, finite, 0.0)
+            self.offsets[row] = (exact - finite) * to_bits
+            for i in row_indices(scores, row):
+                scores[i] -= exact
 
     def exponentiate(self, scores: cute.Tensor) -> None:
         """Turn the block of scores into weights, in place."""
-        map_rows(scores, lambda x, row: self._weight(x, self.maxima[row]))
+        to_bits = self.scale * LOG2_E
+        map_rows(scores, lambda x, row: exp2(cute.math.fma(x, to_bits, self.offsets[row])))
         for row in range(2):
-            block = _reduce(operator.add, _row(scores, row))
-            self.sums[row] = cute.math.fma(self.sums[row], self.factors[row], block)
-
-    def _weight(self, score: Float32, maximum: Float32) -> Float32:
-        """One fma could subtract and scale, but only with the scaled maximum rounded.
-
-        Beside a huge logit that error overflows a weight. The exponential hides the extra addition.
-        """
-        return exp2((score - finite_maximum(maximum)) * (self.scale * LOG2_E))
+            self.sums[row] = reduce_row(operator.add, scores, row, self.sums[row])
 
     def rescale(self, acc: cute.Tensor) -> None:
         """Bring sums of the earlier weights to the new maxima."""
@@ -76,12 +95,12 @@ def exp2(x: Float32) -> Float32:
 
 def finite_maximum(maximum: Float32) -> Float32:
     """Return what to subtract from a row's scores. If all are -∞, their maximum would make NaN."""
-    return Float32(cutlass.select_(maximum == -math.inf, Float32(0.0), maximum))
+    return either(maximum == -math.inf, 0.0, maximum)
 
 
 def normaliser(total: Float32) -> Float32:
     """Return one over a row's sum of weights, or 0 for a row that has seen nothing."""
-    return Float32(cutlass.select_(total == 0.0, Float32(0.0), cute.arch.rcp_approx(total)))
+    return either(total == 0.0, 0.0, cute.arch.rcp_approx(total))
 
 
 def log_sum_exp(maximum: Float32, total: Float32, scale: Float32) -> tuple[Float32, Float32]:
@@ -92,13 +111,15 @@ def log_sum_exp(maximum: Float32, total: Float32, scale: Float32) -> tuple[Float
     logarithm = cute.math.log2(total, fastmath=True) * math.log(2)
     rounded = cute.math.fma(maximum, scale, logarithm)
     dropped = cute.math.fma(maximum, scale, -rounded) + logarithm
-    return rounded, Float32(cutlass.select_(total == 0.0, Float32(0.0), dropped))
+    return rounded, either(total == 0.0, 0.0, dropped)
 
 
-def _row(acc: cute.Tensor, row: int) -> list[Float32]:
-    return [acc[i] for i in row_indices(acc, row)]
+def either(condition: Boolean, yes: Float32 | float, no: Float32 | float) -> Float32:
+    return Float32(cutlass.select_(condition, Float32(yes), Float32(no)))
 
 
-def _reduce(operation: Callable, values: Sequence[Float32]) -> Float32:
+def reduce_row(operation: Callable, acc: cute.Tensor, row: int, *more: Float32) -> Float32:
+    """Combine the thread's own elements of its first or second row, and any more values."""
+    values = [*more, *(acc[i] for i in row_indices(acc, row))]
     chains = [functools.reduce(operation, values[i::CHAINS]) for i in range(CHAINS)]
     return functools.reduce(operation, chains)

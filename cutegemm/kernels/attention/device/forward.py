@@ -76,13 +76,29 @@ def _attend(
             keys.release(position + 1)
             scale_and_cap(spec, arguments, scores)
             hide(spec, arguments, place, head, following, scores)
-            softmax.raise_maxima(scores)
-            # This passes at once. Its branch keeps ptxas from moving the next wait above it.
-            values.wait_full(position)
-            softmax.exponentiate(scores)
-            warpgroup.wait_group(0)  # or the sum would read the new weights, and write `out` late
-            values.release(position)
-            softmax.rescale(out)
+            if cutlass.const_expr(spec.tiling.variant in (0, 3)):
+                if softmax.is_outgrown(scores):
+                    softmax.raise_maxima(scores)
+                    warpgroup.wait_group(0)
+                    softmax.rescale(out)
+                softmax.exponentiate(scores)
+                if cutlass.const_expr(spec.tiling.variant == 3):
+                    values.wait_full(position)
+                warpgroup.wait_group(0)
+                values.release(position)
+            else:
+                outgrown = softmax.is_outgrown(scores)
+                if outgrown:
+                    softmax.raise_maxima(scores)
+                softmax.exponentiate(scores)
+                if cutlass.const_expr(spec.tiling.variant == 2):
+                    values.wait_full(position)
+                warpgroup.wait_group(
+                    0
+                )  # or the sum would read the new weights, and write `out` late
+                values.release(position)
+                if outgrown:
+                    softmax.rescale(out)
             round_into(weights, scores)
             position += 1
 

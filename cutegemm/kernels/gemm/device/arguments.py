@@ -3,14 +3,15 @@
 No tensor object crosses the boundary, so a transposed or folded operand costs the host no view.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32, Uint64
 
+from cutegemm.kernels.gemm.device.joined import Joined
 from cutegemm.kernels.gemm.plan import CachePolicies, Geometry
-from cutegemm.kernels.gemm.signature import Load
+from cutegemm.kernels.gemm.signature import JOINED, Load
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, SCALE_BLOCK, TMA_ALIGNMENT, ceil_div
 from cutegemm.kernels.parts.memory import DTYPES
@@ -22,7 +23,7 @@ def placeholders(spec: KernelSpec) -> tuple[tuple, Geometry]:
     values = (*(Int64(0) for _ in spec.addresses), *(Float32(0) for _ in spec.signature.scalars))
     strided = 3 + len(spec.signature.tensor_loads) + len(spec.signature.block_scaling or ())
     return values, Geometry(
-        tuple(Int32(0) for _ in range(5)),
+        tuple(Int32(0) for _ in range(5 + (JOINED - 1) * bool(spec.joined_names))),
         tuple(tuple(Int64(0) for _ in range(4)) for _ in range(strided)),
         Schedule._make(
             Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
@@ -40,22 +41,29 @@ class Tensors(NamedTuple):
     outs: tuple  # (M, N), as are the loads
     loads: tuple  # in the order of `Signature.tensor_loads`
     block_scales: tuple  # a's and b's (ROW or block of rows, K_BLOCK)
+    partials: cute.Tensor | None  # (PART, ROW or COLUMN), of a reduction
 
     @staticmethod
     def of(spec: KernelSpec, at: dict[str, Int64], geometry: Geometry) -> "Tensors":
         """`at` maps each of `spec.addresses` to its value."""
-        signature, (m, n, k, *batch) = spec.signature, geometry.sizes
+        signature, (m, n, k, *batch) = spec.signature, geometry.sizes[:5]
         a, b, out, *others = geometry.strides
         a_major = signature.a_major == "k" if signature.a_aligned else None
         b_major = signature.b_major == "k" if signature.b_aligned else None
         out_major = signature.out_major == "n" if signature.out_aligned else None
+
+        def named(name: str, *layout: Any) -> Any:
+            if name not in spec.joined_names:
+                return _tensor(at[name], *layout)
+            addresses = at[name], *(at[f"{name}{i}"] for i in range(1, JOINED))
+            return Joined(tuple(_tensor(x, *layout) for x in addresses), geometry.sizes[5:])
 
         def loaded(load: Load, strides: tuple) -> cute.Tensor:
             # A stride of 0 that the compiler can see lets one load serve every row or column.
             rows, columns = strides[:2]
             steps = (0 if load.extent == "row" else rows, 0 if load.extent == "column" else columns)
             major = out_major if load.extent == "tile" and spec.epilogue == "tma" else None
-            return _tensor(at[load.name], load.dtype, (m, n, *batch), steps + strides[2:], major)
+            return named(load.name, load.dtype, (m, n, *batch), steps + strides[2:], major)
 
         def scales(operand: int, scaling: str) -> cute.Tensor:
             rows = (m, n)[operand] if scaling == "1x128" else ceil_div((m, n)[operand], SCALE_BLOCK)
@@ -63,15 +71,21 @@ class Tensors(NamedTuple):
             return _tensor(at[f"block_scales{operand}"], "float32", shape, strides, None)
 
         b_dtype = signature.b_dtype or signature.dtype
-        weights = [at[name] for name in ("b", "up")[: signature.parts]]
+        weights = ("b", "up")[: signature.parts]
         outs = [at[f"out{i}"] for i in range(signature.outputs)]
         return Tensors(
-            (_tensor(at["a"], signature.dtype, (m, k, *batch), a, a_major),),
-            tuple(_tensor(x, b_dtype, (n, k, *batch), b, b_major) for x in weights),
+            (named("a", signature.dtype, (m, k, *batch), a, a_major),),
+            tuple(named(x, b_dtype, (n, k, *batch), b, b_major) for x in weights),
             tuple(_tensor(x, signature.out_dtype, (m, n, *batch), out, out_major) for x in outs),
             tuple(map(loaded, signature.tensor_loads, others)),
             tuple(map(scales, (0, 1), signature.block_scaling or ())),
+            signature.reduces and _partials(at["partials"], n if signature.reduces == "row" else m),
         )
+
+
+def _partials(address: Int64, length: Int32) -> cute.Tensor:
+    """The parts are not counted, since nothing checks an index against them."""
+    return _tensor(address, "float32", (2**31 - 1, length), (Int64(length), 1), None)
 
 
 def _tensor(

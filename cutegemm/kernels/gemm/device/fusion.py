@@ -1,14 +1,18 @@
 """Applies the epilogue's terms to a fragment, and stores results one by one at any strides."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Numeric
 
+from cutegemm.kernels.gemm.device.joined import Joined
 from cutegemm.kernels.gemm.signature import Signature
+from cutegemm.kernels.gemm.terms import CHAIN_LOADS
+from cutegemm.kernels.parts import chains, pointwise
 from cutegemm.kernels.parts.activations import activate
 from cutegemm.kernels.parts.memory import aligned
 from cutegemm.kernels.parts.scheduler import Work
@@ -24,30 +28,55 @@ class EpilogueArguments(NamedTuple):
     scalars: tuple
     outs: tuple  # the result, then what the terms store
     loads: tuple
+    partials: cute.Tensor | None  # what a reduction leaves
 
 
 class _Fragments:
     """The `Fragments` of terms.py. A load is converted to float32 when a term asks for it."""
 
-    def __init__(self, inputs: dict[str, Any], rounded: bool) -> None:
-        self._inputs, self._rounded = inputs, rounded
+    def __init__(self, inputs: dict[str, Any], dtype: type[Numeric], partials: Any) -> None:
+        self._inputs, self._dtype, self._partials = inputs, dtype, partials
         self.stored: list[cute.TensorSSA] = []
 
     def __getitem__(self, name: str) -> Any:
         found = self._inputs[name]
         return found.load().to(Float32) if isinstance(found, cute.Tensor) else found
 
+    def __setitem__(self, name: str, x: cute.TensorSSA) -> None:
+        self._inputs[name] = x
+
     def __contains__(self, name: str) -> bool:
         return name in self._inputs
 
     def activate(self, function: str, x: cute.TensorSSA) -> cute.TensorSSA:
-        values = cute.make_rmem_tensor(x.shape, Float32)
-        values.store(x)
-        _activate(function, values, self._rounded)
+        values = _in_registers(x)
+        _map(lambda each: [activate(function, each, self._dtype.width == 16)], [values], [values])
         return values.load()
 
     def store(self, x: cute.TensorSSA) -> None:
         self.stored.append(x)
+
+    def evaluate(self, chain: str, x: cute.TensorSSA) -> cute.TensorSSA:
+        inputs = {"x": x, **{name: self[name] for name in (*CHAIN_LOADS, "up") if name in self}}
+        outputs = [_in_registers(x) for _ in range(1 + chains.count_stores(chain))]
+        call = functools.partial(pointwise.call, self._dtype)
+
+        def of_one(*elements: Float32) -> list:
+            return chains.evaluate(chain, dict(zip(inputs, elements, strict=True)), call)
+
+        _map(of_one, [*map(_in_registers, inputs.values())], outputs)
+        self.stored += (each.load() for each in outputs[1:])
+        return outputs[0].load()
+
+    def reduce(self, method: str, x: cute.TensorSSA) -> cute.TensorSSA:
+        getattr(self._partials, method)(values := _in_registers(x))
+        return values.load()
+
+
+def _in_registers(x: cute.TensorSSA) -> cute.Tensor:
+    values = cute.make_rmem_tensor(x.shape, Float32)
+    values.store(x)
+    return values
 
 
 @dataclass(frozen=True)
@@ -55,12 +84,14 @@ class Fusion:
     signature: cutlass.Constexpr[Signature]
     arguments: EpilogueArguments
 
-    def apply(self, acc: Sequence[cute.Tensor], loads: Sequence[cute.Tensor]) -> list[cute.Tensor]:
+    def apply(
+        self, acc: Sequence[cute.Tensor], loads: Sequence[cute.Tensor], partials: Any = None
+    ) -> list[cute.Tensor]:
         """Return a fragment of each output. All is float32 up to the one rounding at the end."""
         signature = self.signature
         names = (*signature.scalars, *(load.name for load in signature.tensor_loads), "up")
         inputs = dict(zip(names, (*self.arguments.scalars, *loads, *acc[1:]), strict=False))
-        fragments = _Fragments(inputs, rounded=signature.out_dtype != "float32")
+        fragments = _Fragments(inputs, self.arguments.outs[0].element_type, partials)
         x = acc[0].load().to(Float32)
         for term in signature.terms:
             x = term.apply(x, fragments)
@@ -111,13 +142,20 @@ class Fusion:
 
 
 @cute.jit
-def _activate(function: cutlass.Constexpr, values: cute.Tensor, rounded: cutlass.Constexpr) -> None:
-    for i in cutlass.range(cute.size(values), unroll_full=True):  # traced once, then unrolled
-        values[i] = activate(function, values[i], rounded)
+def _map(function: cutlass.Constexpr, inputs: list, outputs: list) -> None:
+    for i in cutlass.range(cute.size(inputs[0]), unroll_full=True):  # traced once, then unrolled
+        _map_one(function, inputs, outputs, i)
 
 
-def gather(tensor: cute.Tensor, places: Sequence[Place], batch: tuple) -> cute.Tensor:
+def _map_one(function: Callable[..., list], inputs: list, outputs: list, i: Int32) -> None:
+    for output, value in zip(outputs, function(*(x[i] for x in inputs)), strict=True):
+        output[i] = Float32(value)
+
+
+def gather(tensor: cute.Tensor | Joined, places: Sequence[Place], batch: tuple) -> cute.Tensor:
     """Read some places. One past an edge reads the last row or column, and is never stored."""
+    if isinstance(tensor, Joined):
+        tensor = tensor.around(batch[0])
     rows, columns = tensor.shape[:2]
     values = cute.make_rmem_tensor(len(places), tensor.element_type)
     for i, (m, n) in enumerate(places):

@@ -49,7 +49,7 @@ def host_function(spec: KernelSpec) -> tuple[Callable, tuple]:
         width = Int32(schedule.width) if cutlass.const_expr(config.narrowest) else None
         inputs = describe_operands(spec, tensors, schedule, width), tensors.block_scales
         maps = StagingMaps.of(spec, tensors, width) if cutlass.const_expr(staged) else ()
-        arguments = EpilogueArguments(scalars, tensors.outs, tensors.loads)
+        arguments = EpilogueArguments(scalars, tensors.outs, tensors.loads, tensors.partials)
         scratch = at.get("workspace", Int64(0)), at.get("tile_list", Int64(0))
         cluster = Int32(schedule.splits.value * schedule.cluster_m.value * schedule.cluster_n)
 
@@ -82,9 +82,11 @@ def kernel_name(spec: KernelSpec) -> str:
         "swapped" * (signature.out_major == "m"),
         signature.dtype,
         "grouped" * bool(signature.groups),
+        "joined" * bool(spec.joined_names),
         *(load.name for load in signature.tensor_loads),
         "gated" * signature.gated,
         *(function if function.isidentifier() else "custom" for function in functions),
+        *(type(term).__name__.lower() for term in signature.terms if term.reduces),
     )
     return "_".join(filter(None, words))
 

@@ -1,5 +1,6 @@
 """The producers' end of the pipeline: loads by TMA."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Int16, Int32, Int64, Uint32
 
 from cutegemm.kernels.gemm.device.arguments import Tensors
+from cutegemm.kernels.gemm.device.joined import Joined, JoinedLoader
 from cutegemm.kernels.gemm.device.mainloop import stage_panels
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.pipeline import Pipeline
@@ -55,7 +57,9 @@ class SharedTile(NamedTuple):
             return (edge + self.blocks - 1) >> (self.blocks >> 1)
         return self.spec.piece_rows[self.operand]
 
-    def describe(self, tensor: cute.Tensor) -> OperandMaps:
+    def describe(self, tensor: cute.Tensor | Joined) -> OperandMaps | Joined:
+        if isinstance(tensor, Joined):
+            return tensor._replace(parts=tuple(map(self.describe, tensor.parts)))
         windowed = self.spec.signature.groups == "k"
         slices = TensorMap.of(tensor, self.panels, self.slice_lines, windowed)
         if not self.panels.major:
@@ -101,10 +105,14 @@ class Loader:
         pipeline: Pipeline,
         scheduler: Scheduler,
         operand: int,
-        maps: tuple[OperandMaps, ...],
+        maps: tuple,
         stages: tuple[Panels, cute.Pointer],
         policy: Int64,
-    ) -> "Loader":
+    ) -> "Loader | JoinedLoader":
+        if isinstance(joined := maps[0], Joined):
+            create = functools.partial(Loader.create, spec, pipeline, scheduler, operand)
+            loaders = tuple(create((part,), stages, policy) for part in joined.parts)
+            return JoinedLoader(spec, pipeline, loaders, joined.starts)
         block, blocks, receivers = scheduler.sharers_of(operand)
         if spec.config.can_multicast:
             block, blocks = Int32(block), Int32(blocks)

@@ -1,4 +1,4 @@
-"""Buffers through which results leave by TMA, and a term's tile (c, for short) arrives.
+"""Buffers through which results leave by TMA, and the terms' tiles (c, for short) arrive.
 
 Every warp has its own, each of 16 lines of the output. Usually they are the warp's 16 rows, and it
 works alone. But if the output's major mode is M, as with swapped operands, 16 rows make a line of
@@ -40,12 +40,12 @@ def _panels(spec: KernelSpec) -> Panels:
 class StagingMaps(NamedTuple):
     outs: tuple[TensorMap, ...]
     ends: tuple[TensorMap, ...]  # with many widths: a box of what a tile has beyond its whole ones
-    c: TensorMap | None
+    c: tuple[TensorMap, ...]
 
     @staticmethod
     def of(spec: KernelSpec, tensors: Tensors, width: Int32 | None) -> "StagingMaps":
         panels, loads = _panels(spec), zip(spec.signature.tensor_loads, tensors.loads, strict=True)
-        mC = next((tensor for load, tensor in loads if load.extent == "tile"), None)
+        c = tuple(TensorMap.of(x, panels, WARP_ROWS) for load, x in loads if load.extent == "tile")
         windowed = spec.signature.groups == "m"
         outs = tuple(TensorMap.of(mOut, panels, WARP_ROWS, windowed) for mOut in tensors.outs)
         ends: tuple[TensorMap, ...] = ()
@@ -53,7 +53,7 @@ class StagingMaps(NamedTuple):
             rest = (width - 1) % panels.shape[1] + 1
             lines, length = (rest, None) if _transposes(spec) else (WARP_ROWS, rest)
             ends = tuple(TensorMap.of(mOut, panels, lines, length=length) for mOut in tensors.outs)
-        return StagingMaps(outs, ends, None if mC is None else TensorMap.of(mC, panels, WARP_ROWS))
+        return StagingMaps(outs, ends, c)
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ class Staging:
     chunks: Chunks
     width: Int32 | int
     sChunk: cute.Tensor  # (16, CHUNK_N, BUFFER): where this warp's results go
-    barriers: cute.Pointer  # (BUFFER, WARP) of the consumer: that buffer's part of c has landed
+    barriers: cute.Pointer  # (STAGED_CHUNK, WARP) of the consumer: that chunk of c has landed
     outs: tuple[Boxes, ...]
     ends: cutlass.Constexpr[tuple[TensorMap, ...]]
-    c: Boxes | None
+    c: tuple[Boxes, ...]
 
     @staticmethod
     def create(
@@ -90,14 +90,14 @@ class Staging:
             sChunk = cute.local_tile(whole, chunks.shape, (index % 4, 0, None))
         barriers = shared.allocate_array(Int64, warps * buffers) + index // 4 * (4 * buffers)
         outs = tuple(each.boxes(panels, own, WARP_ROWS, policy) for each in maps.outs)
-        c = maps.c.boxes(panels, own, WARP_ROWS, Int64(EVICT_FIRST)) if maps.c else None
+        c = tuple(each.boxes(panels, own, WARP_ROWS, Int64(EVICT_FIRST)) for each in maps.c)
         return Staging(spec, chunks, width, sChunk, barriers, outs, maps.ends, c)
 
     def initialise(self) -> None:
-        if self.c is not None:
+        if self.c:
             with cute.arch.elect_one():
-                for buffer in range(self.spec.chunk_buffers):
-                    cute.arch.mbarrier_init(self._barrier(buffer), 1)
+                for chunk in range(self.spec.staged_chunks):
+                    cute.arch.mbarrier_init(self._barrier(chunk), 1)
 
     def has(self, chunk: Chunk) -> cutlass.Boolean | bool:
         """Whether the tile is wide enough for any of the chunk."""
@@ -105,7 +105,7 @@ class Staging:
         return self._surely_has(column + 1) or column < self.width
 
     def store(self, values: cute.Tensor, work: Work, chunk: Chunk, output: int = 0) -> None:
-        buffer = as_index((chunk * len(self.outs) + output) % self.spec.chunk_buffers)
+        buffer = self._buffer(chunk, output)
         copy = self._copy(warp.StMatrix8x8x16bOp)
         lane = copy.get_slice(cute.arch.lane_idx())
         cute.copy(copy, lane.retile(values), lane.partition_D(self.sChunk[None, None, buffer]))
@@ -130,37 +130,43 @@ class Staging:
         self._sync()  # only the lane that issued the stores has waited for them
 
     def load_c(self, work: Work, chunk: int) -> None:
-        assert self.c is not None
-        buffer = chunk % self.spec.chunk_buffers
+        barrier = self._barrier(chunk)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(buffer), self.spec.chunk_bytes)
-            self.c.load(self._origin(work, chunk), Slot(buffer), self._barrier(buffer))
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.spec.chunk_bytes * len(self.c))
+            for slot, boxes in enumerate(self.c):
+                boxes.load(self._origin(work, chunk), Slot(self._buffer(chunk, slot)), barrier)
 
     def skip_c(self, chunk: int) -> None:
         """Stand in for a `load_c`, so that the barrier's phases count the same."""
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self._barrier(chunk % self.spec.chunk_buffers))
+            cute.arch.mbarrier_arrive(self._barrier(chunk))
 
     def prefetch_c(self, work: Work, chunk: int) -> None:
-        assert self.c is not None
         with cute.arch.elect_one():
-            self.c.prefetch(self._origin(work, chunk))
+            for boxes in self.c:
+                boxes.prefetch(self._origin(work, chunk))
 
-    def read_c(self, chunk: int, done: Int32) -> cute.Tensor | None:
+    def read_c(self, chunk: int, done: Int32) -> list[cute.Tensor]:
         """`done` counts the tiles that this warp has finished before."""
-        if self.c is None:
-            return None
-        lap, buffer = divmod(chunk, self.spec.chunk_buffers)
-        laps_a_tile = len(range(buffer, self.spec.chunks, self.spec.chunk_buffers))
+        if not self.c:
+            return []
+        lap, first = divmod(chunk, self.spec.staged_chunks)
+        laps_a_tile = len(range(first, self.spec.chunks, self.spec.staged_chunks))
         for loader in range(4) if _transposes(self.spec) else (None,):
-            # Keeps the warp from reading the buffer before c has landed in it.
-            cute.arch.mbarrier_wait(self._barrier(buffer, loader), (done * laps_a_tile + lap) & 1)
+            # Keeps the warp from reading the buffers before c has landed in them.
+            cute.arch.mbarrier_wait(self._barrier(chunk, loader), (done * laps_a_tile + lap) & 1)
+        return [self._read(self._buffer(chunk, slot)) for slot in range(len(self.c))]
+
+    def _read(self, buffer: Int32 | int) -> cute.Tensor:
         sChunk = self.sChunk[None, None, buffer]
         c = cute.make_rmem_tensor(self.chunks.fragment, sChunk.element_type)
         copy = self._copy(warp.LdMatrix8x8x16bOp)
         lane = copy.get_slice(cute.arch.lane_idx())
         cute.copy(copy, lane.partition_S(sChunk), lane.retile(c))
         return c
+
+    def _buffer(self, chunk: Chunk, slot: int) -> Int32 | int:
+        return as_index((chunk * self.spec.signature.slots + slot) % self.spec.chunk_buffers)
 
     @cute.jit
     def _store_within(self, end: Int32, output: cutlass.Constexpr, slot: Slot, at: Origin) -> None:
@@ -179,9 +185,9 @@ class Staging:
         shift = self.chunks.warp_index % 4 * WARP_ROWS if _transposes(self.spec) else 0
         return origin._replace(row=origin.row - shift, column=origin.column + shift)
 
-    def _barrier(self, buffer: int, loader: int | None = None) -> cute.Pointer:
+    def _barrier(self, chunk: int, loader: int | None = None) -> cute.Pointer:
         index = self.chunks.warp_index % 4 if loader is None else loader
-        return self.barriers + (index * self.spec.chunk_buffers + buffer)
+        return self.barriers + (index * self.spec.chunk_buffers + chunk % self.spec.staged_chunks)
 
     def _sync(self) -> None:
         if _transposes(self.spec):

@@ -13,6 +13,7 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.gemm.device.chunks import Chunk, Chunks
 from cutegemm.kernels.gemm.device.fusion import Fusion, gather
+from cutegemm.kernels.gemm.device.partials import Partials
 from cutegemm.kernels.gemm.device.staging import Staging
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.hardware import WARPGROUP
@@ -75,7 +76,7 @@ class TmaEpilogue:
     fusion: Fusion
     chunks: Chunks
     staging: Staging
-    vectors: tuple[TileVector | None, ...]  # for each load; None for the tile that is staged
+    vectors: tuple[TileVector | None, ...]  # for each load; None for a tile, which is staged
     held: cute.Tensor | None  # results that wait in registers for a buffer
 
     @staticmethod
@@ -99,14 +100,14 @@ class TmaEpilogue:
     def prepare(self, work: Work) -> None:
         """Start the loads that `finish` needs."""
         spec, staging = self.spec, self.staging
-        if cutlass.const_expr(staging.c is not None):
+        if cutlass.const_expr(len(staging.c) > 0):
             staging.wait_for_stores(pending=0)
-            for chunk in cutlass.range_constexpr(spec.chunk_buffers):
+            for chunk in cutlass.range_constexpr(spec.staged_chunks):
                 if staging.has(chunk):
                     staging.load_c(work, chunk)
                 else:
                     staging.skip_c(chunk)
-            for chunk in cutlass.range_constexpr(spec.chunk_buffers, spec.chunks):
+            for chunk in cutlass.range_constexpr(spec.staged_chunks, spec.chunks):
                 if staging.has(chunk):
                     staging.prefetch_c(work, chunk)
         self._fetch_vectors(work)
@@ -142,24 +143,28 @@ class TmaEpilogue:
 
     @cute.jit
     def _finish_chunk(self, work: Work, acc: cute.Tensor, chunk: Chunk, done: Int32) -> None:
-        count, buffers, staging = self.spec.chunks, self.spec.chunk_buffers, self.staging
+        count, buffers, staging = self.spec.chunks, self.spec.staged_chunks, self.staging
         if staging.has(chunk):
-            self._send(self._results(acc, chunk, done), work, chunk)
+            self._send(self._results(work, acc, chunk, done), work, chunk)
         else:
             staging.skip()
         # Refill the buffer of the chunk before, whose store has had some time to read it.
         lag = min(1, buffers - 1)
         later = chunk - lag + buffers
-        if cutlass.const_expr(staging.c is not None and buffers <= later < count):
+        if cutlass.const_expr(len(staging.c) > 0 and buffers <= later < count):
             if staging.has(later):
-                staging.wait_for_stores(pending=lag)
+                staging.wait_for_stores(pending=lag * len(staging.outs))
                 staging.load_c(work, later)
             else:
                 staging.skip_c(later)
 
-    def _results(self, acc: cute.Tensor, chunk: Chunk, done: Int32) -> list[cute.Tensor]:
-        parts, tile = self.chunks.accumulators(acc, chunk), self.staging.read_c(chunk, done)
-        return self.fusion.apply(parts, [x.read(chunk) if x else tile for x in self.vectors])
+    def _results(self, work: Work, acc: cute.Tensor, chunk: Chunk, done: Int32) -> list:
+        parts, tiles = self.chunks.accumulators(acc, chunk), iter(self.staging.read_c(chunk, done))
+        loads = [x.read(chunk) if x else next(tiles) for x in self.vectors]
+        if (mPartials := self.fusion.arguments.partials) is None:
+            return self.fusion.apply(parts, loads)
+        top, left, *_ = self.chunks.origin(work, chunk)
+        return self.fusion.apply(parts, loads, Partials(mPartials, work, top, left))
 
     @cute.jit
     def _send(self, values: list, work: Work, chunk: Chunk) -> None:
@@ -169,7 +174,7 @@ class TmaEpilogue:
         else:
             for output in cutlass.range_constexpr(len(values)):
                 turn = chunk * len(values) + output
-                if cutlass.const_expr(staging.c is None):
+                if cutlass.const_expr(not staging.c):
                     if turn == 0:
                         staging.wait_for_stores(pending=0)
                     elif turn >= buffers:

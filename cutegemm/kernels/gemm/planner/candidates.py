@@ -105,6 +105,8 @@ def serving(member: Choice, signature: Signature) -> tuple[KernelSpec, bool]:
 def _adapted(config: KernelConfig, signature: Signature) -> KernelSpec:
     if config.split != "cluster" and not signature.suits_tma:  # a column for each lane
         config = replace(config, tile_n=config.tile_n + -config.tile_n % (32 * signature.parts))
+    if signature.reduces and config.split == "stream":
+        config = replace(config, split="none")
     if config.accumulators == 192 and signature.count("tile") and signature.suits_tma:
         config = replace(config, stages=4)  # room for c to arrive early is worth more than a fifth
     config = replace(config, tile_k=config.tile_k * 2 // signature.item_bytes)

@@ -108,6 +108,7 @@ def _signature(stored: dict[str, Any]) -> Signature:
         block_scaling=stored["block_scaling"] and tuple(stored["block_scaling"]),
         terms=tuple(kinds[name]() for name in stored["terms"]),
         loads=tuple(Load(**load) for load in stored["loads"]),
+        gated="Gate" in stored["terms"],
     )
 
 
