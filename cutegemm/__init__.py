@@ -9,8 +9,11 @@ from cutegemm.ops.attention import attention, warm_up_attention
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
 from cutegemm.ops.grouped_gemm import grouped_gemm
+from cutegemm.ops.norms import layer_norm, rms_norm
 from cutegemm.ops.quantize import quantize
+from cutegemm.ops.rope import rope
 from cutegemm.ops.scaled_gemm import scaled_gemm
+from cutegemm.ops.softmax import softmax
 from cutegemm.ops.warm_up import warm_up
 
 __version__ = "0.2.0"
@@ -20,10 +23,14 @@ __all__ = [
     "gated_linear",
     "gemm",
     "grouped_gemm",
+    "layer_norm",
     "linear",
     "quantize",
     "restore_linears",
+    "rms_norm",
+    "rope",
     "scaled_gemm",
+    "softmax",
     "swap_linears",
     "warm_up",
     "warm_up_attention",

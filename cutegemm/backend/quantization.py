@@ -26,8 +26,7 @@ from cutegemm.backend.nodes import (
 )
 from cutegemm.backend.report import GraphReport
 from cutegemm.backend.weights import Recipe
-from cutegemm.kernels.parts.hardware import dtype_name
-from cutegemm.kernels.quantize.spec import LIMITS, SMALLEST_SCALE
+from cutegemm.kernels.parts.hardware import LIMITS, SMALLEST_SCALE, dtype_name
 from cutegemm.ops.product import DTYPES
 
 ops = torch.ops.cutegemm

@@ -7,9 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutegemm.kernels.parts.hardware import SCALE_BLOCK, TMA_ALIGNMENT, ceil_div, dtype_name
+from cutegemm.kernels.parts.hardware import (
+    LIMITS,
+    SCALE_BLOCK,
+    SMALLEST_SCALE,
+    TMA_ALIGNMENT,
+    ceil_div,
+    dtype_name,
+)
 from cutegemm.kernels.quantize.launch import QuantizeLauncher, QuantizePlan, plan_quantize
-from cutegemm.kernels.quantize.spec import LIMITS, RECIPES, SMALLEST_SCALE
+from cutegemm.kernels.quantize.spec import RECIPES
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Operator, Output
 from cutegemm.ops.product import INPUT_DTYPES, NARROW_DTYPES

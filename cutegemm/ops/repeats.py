@@ -40,7 +40,7 @@ class Repeats:
         tensors = [i for i, kind in enumerate(kinds) if kind in (Tensor, Tensor | None)]
         self._tensors, self._scalars = tensors, [i for i, x in enumerate(kinds) if x is float]
         self._settings = operator.itemgetter(*set(range(len(kinds))) - {*tensors, *self._scalars})
-        self._second = tensors[:2][-1]
+        self._second = [i for i in tensors if kinds[i] is Tensor][:2][-1]  # never None
         self._known: dict[tuple, list[Known]] = {}
 
     def clear(self) -> None:

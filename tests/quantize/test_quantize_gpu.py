@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from cutegemm import quantize
-from cutegemm.kernels.quantize.spec import RECIPES, SMALLEST_SCALE
+from cutegemm.kernels.parts.hardware import SMALLEST_SCALE
+from cutegemm.kernels.quantize.spec import RECIPES
 from cutegemm.ops.product import NARROW_DTYPES
 from cutegemm.ops.quantize import quantize_in_torch
 from cutegemm.ops.scales import dequantize

@@ -10,11 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from cutegemm import quantize
+from cutegemm.kernels.parts.hardware import LIMITS, SMALLEST_SCALE
 from cutegemm.kernels.quantize.spec import (
     CHUNK,
-    LIMITS,
     RECIPES,
-    SMALLEST_SCALE,
     QuantizeSpec,
     RefreshSpec,
     Tiling,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from cutegemm.emulator.clocks import IN_FLIGHT
 from cutegemm.emulator.decoder import Decoder, Operation, Refused, handles, items
 from cutegemm.emulator.faults import Kind
 from cutegemm.emulator.instructions.mbarriers import find_barrier
-from cutegemm.emulator.lanes import Array, Lanes, lanes_of
+from cutegemm.emulator.lanes import Array, Lanes, lanes_of, side_by_side
 from cutegemm.emulator.mbarrier import Landing, Mbarrier
 from cutegemm.emulator.shared_memory import START
 from cutegemm.emulator.spaces import SHARED, by_block, by_space
@@ -124,13 +124,42 @@ def _load(d: Decoder, space: str, shared: str, cut: Cutter, rest: list[str]) -> 
             data = cluster.memory.read(warp, "TMA load", units.addresses, UNIT, who, units.sizes)
             for block in blocks:
                 found = find_barrier(warp, block, int(barrier), lane, brief=False)
-                _start_load(warp, who, block, found, units, data)
+                marks = {"proxy": True, "swizzle": units.swizzle}
+                _start_load(warp, who, block, found, units.offsets, data, "TMA load", **marks)
+                cluster.counts.tma_load_bytes += data.size
+
+    return run
+
+
+@handles("st.async")
+def store_async(d: Decoder) -> Operation:
+    """A store to a block of the cluster, which lands as a TMA load does and releases as it lands."""
+    space, type = d.take(SHARED), d.type()
+    d.ignore("weak", "v[24]", "mbarrier::complete_tx::bytes")
+    target, barrier_address = d.address(d.operands[0]), d.address(d.operands[2])
+    readers = [d.reader(each, type) for each in items(d.operands[1])]
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        data = side_by_side([read(warp) for read in readers]).view(np.uint8)
+        for lane in lanes.numbers[:, None]:
+            ((block, offsets, _),) = by_block(warp, space, target(warp)[lane], lane)
+            ((_, (barrier,), _),) = by_block(warp, space, barrier_address(warp)[lane], lane)
+            found = find_barrier(warp, block, int(barrier), lane, brief=False)
+            warp.knowledge.publish(found.clock, lanes_of(1 << int(lane[0])))
+            _start_load(warp, lane, block, found, offsets, data[lane], "st.async")
 
     return run
 
 
 def _start_load(
-    warp: Warp, who: Array, block: Block, barrier: Mbarrier, units: Units, data: Array
+    warp: Warp,
+    who: Array,
+    block: Block,
+    barrier: Mbarrier,
+    offsets: Array,
+    data: Array,
+    what: str,
+    **marks: Any,
 ) -> None:
     phase = barrier.phase
 
@@ -142,19 +171,10 @@ def _start_load(
             "have not waited for that phase."
         )
 
-    site = warp.cluster.log.add(
-        warp,
-        "TMA load",
-        IN_FLIGHT,
-        agent=barrier.agent,
-        proxy=True,
-        advice=advice,
-        swizzle=units.swizzle,
-    )
-    block.shared.write(site, units.offsets, data, who)
+    site = warp.cluster.log.add(warp, what, IN_FLIGHT, agent=barrier.agent, advice=advice, **marks)
+    block.shared.write(site, offsets, data, who)
     landing = Landing(site, functools.partial(barrier.deliver, site, data.size))
     barrier.in_flight.append(landing)
-    warp.cluster.counts.tma_load_bytes += data.size
 
 
 def _store(d: Decoder, space: str, shared: str, cut: Cutter) -> Operation:

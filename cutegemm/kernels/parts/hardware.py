@@ -25,6 +25,8 @@ ITEM_BYTES: dict[str, int] = {
     "float8_e5m2": 1,
     "int8": 1,
 }
+LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}  # the largest values
+SMALLEST_SCALE = 2.0**-126  # the least normal float32, whose reciprocal is still finite
 
 
 def dtype_name(dtype: object) -> DType:

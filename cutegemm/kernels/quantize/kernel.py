@@ -19,13 +19,12 @@ from cutlass import Float32, Int32, Int64, Uint16, Uint32, Uint64
 
 from cutegemm.kernels.parts.hardware import SCALE_BLOCK, WARP
 from cutegemm.kernels.parts.memory import DTYPES, at
+from cutegemm.kernels.parts.narrowing import round_to, scale_of
 from cutegemm.kernels.parts.reductions import reduce_warps, thread_index
 from cutegemm.kernels.quantize.spec import (
     CHUNK,
-    LIMITS,
     MAX_THREADS,
     PEAK_BLOCKS,
-    SMALLEST_SCALE,
     THREADS,
     Geometry,
     QuantizeSpec,
@@ -246,23 +245,8 @@ def peak_of(held: cute.Tensor) -> Int32:
 
 
 def scale_for(spec: QuantizeSpec | RefreshSpec, peak: Int32) -> Float32:
-    largest = Uint16(peak).bitcast(DTYPES[spec.dtype]).to(Float32)
-    # Infinity times 0 is NaN, so both kinds of fault end as a NaN scale.
-    scale = largest / LIMITS[spec.out_dtype] + largest * 0.0
-    return cute.arch.fmax(scale, SMALLEST_SCALE, nan=True)
+    return scale_of(Uint16(peak).bitcast(DTYPES[spec.dtype]).to(Float32), spec.out_dtype)
 
 
 def narrow(spec: QuantizeSpec | RefreshSpec, chunk: cute.Tensor, factor: Float32) -> cute.Tensor:
-    """Round to nearest, ties to even. A NaN stays one in FP8, and is 0 in int8."""
-    scaled = chunk.load().to(Float32) * factor
-    rounded = cute.make_rmem_tensor(CHUNK, DTYPES[spec.out_dtype])
-    if spec.out_dtype == "int8":
-        for j in range(CHUNK):  # the DSL's own conversion to an integer truncates
-            rounded[j] = cute.arch.inline_ptx(
-                "cvt.rni.s32.f32 {$w0}, {$r0};",
-                write_only_types=[Int32],
-                read_only_args=[scaled[j]],
-            ).to(cutlass.Int8)
-    else:
-        rounded.store(scaled.to(rounded.element_type))
-    return rounded
+    return round_to(chunk.load().to(Float32) * factor, spec.out_dtype)

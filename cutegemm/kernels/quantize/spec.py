@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from cutegemm.kernels.parts.hardware import SCALE_BLOCK, WARP, ceil_div
 
 RECIPES = ("tensor", "row", "1x128", "128x128")
-LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}  # the largest values
-SMALLEST_SCALE = 2.0**-126  # the least normal float32, whose reciprocal is still finite
 
 CHUNK = 8  # elements that a thread moves at once: 16 bytes in, 8 out
 THREADS = 256

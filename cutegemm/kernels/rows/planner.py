@@ -1,0 +1,200 @@
+"""Describes tensors to the row kernels, and chooses how threads share the rows."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegemm.kernels.parts.hardware import (
+    RESERVED_SHARED_BYTES,
+    SM_SHARED_BYTES,
+    WARP,
+    ceil_div,
+    dtype_name,
+)
+from cutegemm.kernels.rows.spec import (
+    CHUNK_BYTES,
+    MAX_LEADING,
+    MAX_THREADS,
+    PARAMETERS,
+    STREAMED,
+    Geometry,
+    Kind,
+    RowSpec,
+    Tiling,
+)
+from cutegemm.runtime.device import MAX_CLUSTER, Device
+
+THREADS = 128  # of a block, unless one row needs more
+STAGED_BYTES = 32 * 1024  # of a block, while the cluster can still grow
+MAX_STAGED_BYTES = SM_SHARED_BYTES - 2 * RESERVED_SHARED_BYTES
+KNOBS: dict[str, Any] = {}
+
+
+class RowPlan(NamedTuple):
+    spec: RowSpec
+    geometry: Geometry
+    copied: tuple[str, ...] = ()  # the operands that are made contiguous first
+
+    def __str__(self) -> str:
+        spec, tiling = self.spec, self.geometry.tiling
+        held = f"{tiling.parts} × " * spec.long + f"{spec.chunks} × {spec.vector}"
+        return (
+            f"{tiling.lanes} threads a row"
+            + f" in each of {tiling.cluster} blocks" * (tiling.cluster > 1)
+            + f", {held} elements a thread"
+            + (", in shared memory" if spec.staged else ", read again" * spec.long)
+        )
+
+
+def plan_rows(kind: Kind, tensors: dict[str, Tensor], device: Device, dim: int = -1) -> RowPlan:
+    """Plan a reduction along one dimension of an x that is not empty. Meta tensors will do."""
+    operands = {name: x.movedim(dim, -1) for name, x in tensors.items()}
+    *leading, width = operands["x"].shape
+    sizes, strides = _fold(leading, operands)
+    if len(sizes) > MAX_LEADING:
+        copied = tuple(
+            name
+            for name in (*STREAMED, "grad_sum")
+            if name in tensors and not tensors[name].is_contiguous()
+        )
+        copies = {
+            name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta")
+            for name in copied
+        }
+        return plan_rows(kind, tensors | copies, device, dim)._replace(copied=copied)
+    rows, vector = math.prod(sizes), _vector(operands, width)
+    spec = RowSpec(
+        kind,
+        _types(operands),
+        vector,
+        0,
+        1 if len(sizes) <= 1 else MAX_LEADING,
+        knobs=KNOBS.get("spec", ()),
+    )
+    if spec.persistent:
+        spec, tiling = _tile_persistent(spec, rows, width, device)
+    elif strides[0][-2:-1] == (1,) and width > 1:
+        spec, tiling = _tile_columns(spec, rows, width, device)
+    elif vector == 1 and _are_ragged_alike(operands, width) and KNOBS.get("ragged", True):
+        vector = CHUNK_BYTES // operands["x"].itemsize
+        spec, tiling = _tile(replace(spec, vector=vector, ragged=True), rows, width)
+    else:
+        spec, tiling = _tile(spec, rows, width)
+    padding = MAX_LEADING - len(sizes)
+    strides = [(0,) * padding + each for each in strides]
+    geometry = Geometry(rows, (*[1] * padding, *sizes, width), tuple(strides), 0, tiling)
+    return RowPlan(spec, geometry)
+
+
+def plan_rope(kind: Kind, operands: dict[str, Tensor], interleaved: bool) -> RowPlan:
+    """Each operand has four dimensions, and cos and sin are expanded to x's first three."""
+    (batch, heads, length, width), rotated = operands["x"].shape, operands["cos"].shape[3]
+    vector = _vector(operands, math.gcd(width, rotated // 2))
+    shared = heads > 1 and operands["cos"].stride(1) == operands["sin"].stride(1) == 0
+    chunks = KNOBS.get("chunks", 4) if shared else 1
+    spec = RowSpec(
+        kind, _types(operands), vector, chunks, interleaved=interleaved, knobs=KNOBS.get("spec", ())
+    )
+    threads = KNOBS.get("threads", THREADS)
+    lanes, rows = (
+        min(ceil_div(width, 2 * vector), threads),
+        batch * length * ceil_div(heads, chunks),
+    )
+    levels, parts = threads // lanes, ceil_div(width, 2 * vector * lanes)
+    tiling = Tiling(lanes, levels, ceil_div(rows, levels) * parts, parts=parts)
+    strides = tuple(x.stride() for x in operands.values())
+    return RowPlan(spec, Geometry(rows, (batch, heads, length, width), strides, rotated, tiling))
+
+
+def _types(operands: dict[str, Tensor]) -> tuple[tuple[str, str], ...]:
+    return tuple((name, dtype_name(x.dtype)) for name, x in operands.items())
+
+
+def _fold(leading: list[int], operands: dict[str, Tensor]) -> tuple[list[int], list[tuple]]:
+    """Merge the leading dimensions wherever every operand allows. Return sizes and strides."""
+    sizes: list[int] = []
+    merged: list[tuple] = []
+    for i, size in enumerate(leading):
+        steps = tuple(0 if name in PARAMETERS else x.stride(i) for name, x in operands.items())
+        if merged and merged[-1] == tuple(size * step for step in steps):
+            sizes[-1], merged[-1] = sizes[-1] * size, steps
+        elif size > 1:
+            sizes.append(size)
+            merged.append(steps)
+    return sizes, list(zip(*merged, (x.stride(-1) for x in operands.values()), strict=True))
+
+
+def _vector(operands: dict[str, Tensor], width: int) -> int:
+    """Count the elements of a chunk: all operands must start and step on whole chunks."""
+    vector = CHUNK_BYTES // operands["x"].itemsize
+    for name, x in operands.items():
+        steps = (step for size, step in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
+        whole = x.stride(-1) == 1 and math.gcd(vector, width, *steps) == vector
+        if name != "scales" and (not whole or x.data_ptr() % CHUNK_BYTES):
+            return 1
+    return vector
+
+
+def _are_ragged_alike(operands: dict[str, Tensor], width: int) -> bool:
+    """Whether every operand's row starts at the same place in a chunk, as in contiguous tensors."""
+    steps = {x.stride() for name, x in operands.items() if name not in PARAMETERS}
+    alike = len({tuple(step % 8 for step in each) for each in steps}) == 1
+    whole = all(x.stride(-1) == 1 and x.data_ptr() % CHUNK_BYTES == 0 for x in operands.values())
+    return alike and whole and width >= 2 * WARP and "scales" not in operands
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _round_lanes(count: int) -> int:
+    return _power_of_two(count) if count < WARP else ceil_div(count, WARP) * WARP
+
+
+def _tile(spec: RowSpec, rows: int, width: int) -> tuple[RowSpec, Tiling]:
+    """A row that fits stays in one block's registers."""
+    spec = replace(spec, chunks=KNOBS.get("chunks", 4 if spec.vector > 1 else 16))
+    needed = ceil_div(width, spec.vector * spec.chunks)
+    if needed <= KNOBS.get("most", MAX_THREADS):
+        lanes = max(_round_lanes(needed), spec.vector * spec.ragged)  # a lane for each edge element
+        levels = max(KNOBS.get("threads", THREADS) // lanes, 1)
+        return spec, Tiling(lanes, levels, ceil_div(rows, levels))
+    size = needed * spec.part_bytes
+    cluster = min(_power_of_two(ceil_div(size, KNOBS.get("staged", STAGED_BYTES))), MAX_CLUSTER)
+    threads = KNOBS.get("threads", 256 if size <= 2 * STAGED_BYTES * cluster else MAX_THREADS)
+    parts = ceil_div(needed, cluster * threads)
+    lanes = max(_round_lanes(ceil_div(needed, cluster * parts)), 2 * WARP)
+    staged = parts * lanes * spec.part_bytes <= KNOBS.get("most_staged", MAX_STAGED_BYTES)
+    spec = replace(spec, clustered=True, long=True, staged=staged)
+    return spec, Tiling(lanes, 1, rows, cluster, parts)
+
+
+def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
+    """Where neighbours in memory belong to different rows, few lanes make a warp's loads whole."""
+    spec = replace(spec, chunks=8, long=True)
+    lanes = _round_lanes(
+        min(ceil_div(device.sms * MAX_THREADS, rows), ceil_div(width, spec.chunks), MAX_THREADS)
+    )
+    levels, parts = MAX_THREADS // lanes, ceil_div(width, lanes * spec.chunks)
+    return spec, Tiling(lanes, levels, ceil_div(rows, levels), 1, parts)
+
+
+def _tile_persistent(
+    spec: RowSpec, rows: int, width: int, device: Device
+) -> tuple[RowSpec, Tiling]:
+    """A thread keeps the same columns in every row, and their sums in its registers."""
+    chunks = KNOBS.get("chunks", 16 // spec.vector if spec.vector > 1 else 4)
+    needed = ceil_div(width, spec.vector * chunks)
+    most, resident = KNOBS.get("most", MAX_THREADS), KNOBS.get("resident", MAX_THREADS)
+    cluster = min(_power_of_two(ceil_div(needed, most)), MAX_CLUSTER)
+    parts = ceil_div(needed, cluster * most)
+    lanes = _round_lanes(ceil_div(needed, cluster * parts))
+    levels = max(KNOBS.get("threads", 256) // lanes, 1)
+    clusters = min(
+        device.clusters[cluster - 1] * (resident // (lanes * levels)), ceil_div(rows, levels)
+    )
+    spec = replace(spec, chunks=chunks, clustered=cluster > 1, long=parts > 1)
+    return spec, Tiling(lanes, levels, clusters, cluster, parts)
