@@ -41,7 +41,7 @@ class Repeats:
         self._tensors, self._scalars = tensors, [i for i, x in enumerate(kinds) if x is float]
         settings: Any = set(range(len(kinds))) - {*tensors, *self._scalars}
         self._settings = operator.itemgetter(*settings or [slice(0)])
-        self._second = tensors[:2][-1]
+        self._second = [i for i in tensors if kinds[i] is Tensor][:2][-1]  # never None
         self._known: dict[tuple, list[Known]] = {}
 
     def clear(self) -> None:
