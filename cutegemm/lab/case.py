@@ -103,6 +103,11 @@ class BaseCase(ABC):
     def flops(self) -> int:
         """The arithmetic that the tensor cores must do, and that a time is divided into."""
 
+    @property
+    def floor_bytes(self) -> int:
+        """The bytes that a memory-bound case must read and write. A copy of as many is timed."""
+        return 0
+
     @abstractmethod
     def operands(self, device: str) -> Any:
         """The case's `Tensors`, with the inputs filled in."""

@@ -78,6 +78,7 @@ def parse_options(note: AnyNote, argv: Sequence[str] | None, prog: str | None = 
             if cases[0].most_elements >= 2**31:
                 raise ValueError("the notes index with 32 bits: keep matrices below 2^31 elements")
         specs = [spec for case in cases for spec in note.specs(case, chosen)]
+        specs = specs or [note.spec(cases[0], chosen)]  # the note left all out: this says why
     except ValueError as error:
         parser.error(str(error))
     exact_shape = args.emulate and args.shape is not None

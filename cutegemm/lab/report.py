@@ -44,6 +44,14 @@ def times(case: BaseCase, ours: Timing, peer: str, theirs: Timing) -> None:
     detail(f"Time: {speed(ours)}; {peer}: {speed(theirs)}; {ratio:.2f}x its speed")
 
 
+def floor(case: BaseCase, ours: Timing, copy: Timing) -> None:
+    rate = case.floor_bytes / copy.seconds / 1e12
+    detail(
+        f"Floor: {copy.seconds * 1e6:.2f} µs for a copy of the same bytes ({rate:.2f} TB/s); "
+        f"{copy.seconds / ours.seconds:.0%} of its speed"
+    )
+
+
 def machine_code(code: MachineCode, arch: str) -> None:
     spills = f"spills to {code.stack_bytes} bytes of stack" if code.spills else "no spills"
     length = sum(instruction != "NOP" for instruction in code.instructions)  # NOPs pad the end

@@ -16,7 +16,7 @@ from cutegemm.lab.listing import print_listings
 from cutegemm.lab.note import AnySpec, LabError
 from cutegemm.lab.operands import Verdict, check, make_operands
 from cutegemm.lab.options import capability, parse_options
-from cutegemm.lab.timing import time_beside_peer
+from cutegemm.lab.timing import FLOOR, time_beside_peer
 from cutegemm.sass import read_machine_code
 
 FIRST_FP8_CAPABILITY = 89
@@ -89,6 +89,8 @@ def run_case(kernel: Kernel, spec: AnySpec, timed: bool) -> bool:
     if verdict.passed and timed:
         timings, peer = time_beside_peer({kernel.language: launch}, case, operands)
         report.times(case, timings[kernel.language], peer, timings[peer])
+        if FLOOR in timings:
+            report.floor(case, timings[kernel.language], timings[FLOOR])
     return verdict.passed
 
 
