@@ -393,7 +393,7 @@ def linear(
     b: Tma,
     d: Tma,
     residual: cute.Tensor | None,
-    squares: cute.Tensor | None,
+    squares: Any,  # a tensor, (tiles along a row, M), or None in step 6
     eps: Float32,
 ) -> None:
     """The first product adds the residual. In step 7 it also writes `squares`, which the second

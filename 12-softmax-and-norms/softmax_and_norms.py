@@ -10,7 +10,7 @@ from cutegemm.lab.case import Setting
 
 CLUSTER = 8  # blocks that share a row in step 5: the most that every Hopper GPU allows
 MOST_THREADS = 1024  # in a block
-SMALL_CHAIN = (137, 648)  # ragged, and with more tiles along a row than lanes that share it
+SMALL_CHAIN = (137, 520)  # ragged, and with more tiles along a row than lanes that share it
 
 
 def team(n: int, step: int, vectors: int) -> dict[str, int]:

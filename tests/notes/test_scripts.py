@@ -53,9 +53,9 @@ def specs_of(note):
     return parse_options(note, []).specs
 
 
-def test_the_gemm_notes_have_no_gaps_and_no_two_notes_share_a_number():
+def test_the_notes_to_13_have_no_gaps_and_no_two_notes_share_a_number():
     numbers = [int(folder.name[:2]) for folder in note_folders()]
-    assert numbers[:12] == list(range(12)) and len(set(numbers)) == len(numbers)
+    assert numbers[:14] == list(range(14)) and len(set(numbers)) == len(numbers)
 
 
 @each(KERNEL_NOTES)
@@ -92,12 +92,13 @@ def test_with_no_gpu_a_script_explains_and_emulates(folder, language, run_once):
         for title in dict.fromkeys((spec.case.title, note.shrunk(spec).case.title))
     ]
     assert done.stdout.count("Compiled for sm_90a: ") == sum(spec.case.launches for spec in specs)
-    lines = ["Result: Success", "Counted in the emulator"]
+    lines = dict.fromkeys(["Result: Success", "Counted in the emulator"], len(specs))
     if folder != INTRO:
         mma = "[HQ]GMMA" if note.hopper else "HMMA"
-        lines += [rf"(?s)Tensor cores: \d+ {mma}.*?From the layouts"]  # in some kernel of a case
-    for line in lines:
-        assert len(re.findall(line, done.stdout)) == len(specs), line
+        products = sum(spec.case.flops > 0 for spec in specs)
+        lines[rf"(?s)Tensor cores: \d+ {mma}.*?From the layouts"] = products  # in some kernel
+    for line, count in lines.items():
+        assert len(re.findall(line, done.stdout)) == count, line
     assert "serialised the wgmma" not in done.stdout
     assert "emulated on the CPU" in done.stdout and "Time: " not in done.stdout
     summary = f" Summary: {len(specs)} Succeed, 0 Failed "
