@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from cutegemm import torch_private
@@ -15,11 +16,14 @@ from cutegemm.backend.attention import take_attention
 from cutegemm.backend.checkpoints import drop_unsaved_outputs
 from cutegemm.backend.entries import listing
 from cutegemm.backend.fusion import fuse
+from cutegemm.backend.layer_norms import take_layer_norms
 from cutegemm.backend.loss import take_losses
 from cutegemm.backend.nodes import value
 from cutegemm.backend.options import Options
 from cutegemm.backend.quantization import Quantizer
 from cutegemm.backend.weights import with_quantized_weights
+from cutegemm.runtime.cache import fetch_kernels
+from cutegemm.runtime.local import local_device
 from cutegemm.torch_private import CustomGraphPass, autograd_config, compile_fx, compile_fx_inner
 
 OP_SOURCES = tuple(sorted(map(str, Path(__file__).parents[1].glob("ops/*.py"))))
@@ -33,6 +37,8 @@ def compile_graph(
     as_it_is = copy.deepcopy(module).forward if parsed.dry_run else None
     take_attention(module, graph_report, any_device=parsed.dry_run)
     take_losses(module, graph_report, any_device=parsed.dry_run)
+    if parsed.quantize is None:  # or Inductor quantises in the norm's kernel
+        take_layer_norms(module, any_device=parsed.dry_run)
     steps = _Steps(parsed, graph_report)
     patches = {**parsed.inductor, "joint_custom_pre_pass": steps}
     if parsed.dry_run:  # folding would drop all that a meta output is computed from
@@ -42,6 +48,11 @@ def compile_graph(
     with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         compiled = compile_fx(module, inputs, steps.compile, config_patches=patches)
     report.graphs.append(graph_report)
+    gpus = [x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda]
+    if gpus and graph_report.fused and not parsed.dry_run:
+        # In parallel, where the first call would compile them one after another.
+        device = local_device(gpus[0])
+        fetch_kernels({spec for entry in graph_report.fused for spec in entry.kernels(device)})
     return as_it_is or compiled
 
 

@@ -11,8 +11,9 @@ from cutegemm.backend.chains import fuse_chain
 from cutegemm.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.backend.epilogue import fuse_layer_scale, match_epilogue
 from cutegemm.backend.gating import find_gated_pairs
+from cutegemm.backend.layer_norms import fuse_residual_gradients
 from cutegemm.backend.nodes import mark_backward
-from cutegemm.backend.norms import find_rms_norms, fuse_across_products
+from cutegemm.backend.norms import find_rms_norms, fuse_across_products, fuse_alone
 from cutegemm.backend.packing import find_projections, pack
 from cutegemm.backend.padding import pad_result, pad_shared_operands
 from cutegemm.backend.products import is_product, normalise, refusal
@@ -22,7 +23,7 @@ from cutegemm.torch_private import is_erased, sort_topologically
 
 # Keys of a call's `Node.meta`: its entry in the report, and the second layer of a gated pair.
 ENTRY, UP_LAYER = "cutegemm_entry", "cutegemm_up_layer"
-TAKEN_EARLIER = ("cutegemm.attention", "cutegemm.linear_cross_entropy")  # in Dynamo's graph
+OTHER_CALLS = ("cutegemm.attention", "cutegemm.linear_cross_entropy", "cutegemm.norm")
 
 
 def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: bool) -> None:
@@ -66,13 +67,16 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
                 notes[chained] = ""
                 sort_topologically(graph)
         for norm in find_rms_norms(graph):
-            for old, new in fuse_across_products(norm).items():
+            for old, new in (replaced := fuse_across_products(norm)).items():
                 notes[new] = notes.pop(old)
+            if not replaced:
+                fuse_alone(norm)
+        fuse_residual_gradients(graph)
     store_tables(graph)
     sort_topologically(graph)
 
     pad_shared_operands(sorted(notes))
-    notes |= {x: "" for x in graph.nodes if str(x.target).startswith(TAKEN_EARLIER)}
+    notes |= {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
     for call in sorted(notes):
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])

@@ -129,6 +129,15 @@ def fuse_across_products(norm: RmsNorm) -> dict[Node, Node]:
     return replaced
 
 
+def fuse_alone(norm: RmsNorm) -> Node | None:
+    """Use the library's kernel between two of its products: it starts while the first one ends."""
+    readers = (x for form in with_reshapes(norm.result) for x in form.users if not is_reshape(x))
+    if not all(str(x.target).startswith("cutegemm.") for x in (before_reshapes(norm.x), *readers)):
+        return None
+    arguments = norm.x, norm.weight, None, None, norm.eps, False, None
+    return Editor(norm.result, place=norm.result).fuse(ops.norm.default, arguments, norm.result)
+
+
 def _is_independent(node: Node) -> bool:
     """Whether it is an input, or is made of one alone, as `1 + weight` is."""
     inputs = node.all_input_nodes

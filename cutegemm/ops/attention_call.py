@@ -58,6 +58,9 @@ class AttentionCall(Operator):
         problem = self.problem()
         return Plans(choose_plan(problem, x, device) for x in self.passes(problem.signature))
 
+    def kernels(self, device: Device) -> list:
+        return [plan.spec for plan in self.plan(device)]
+
     def launcher(self, plan: Plans, **substitutes: Any) -> Launcher:
         fields = (field.name for field in self.parameters())
         names = [None if getattr(self, x) is None else _kernels_name(x) for x in fields]

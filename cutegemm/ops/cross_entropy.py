@@ -18,7 +18,7 @@ from cutegemm.kernels.gemm.plan import Plan
 from cutegemm.kernels.gemm.terms import PARTIAL_COLUMNS
 from cutegemm.kernels.loss.spec import GRADIENT_SCALE
 from cutegemm.kernels.parts.hardware import ceil_div
-from cutegemm.ops.chained_gemm import ChainedGemm, chained_gemm
+from cutegemm.ops.chained_gemm import CHAINED_GEMM, ChainedGemm
 from cutegemm.ops.define import define
 from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted
@@ -159,13 +159,16 @@ class HeadLoss(Product):
                 self._add_chunk(slice(start, start + step), losses, *saved)
         return [losses.sum() if self.summed else losses, *saved]
 
-    def _of_tokens(self, chunk: slice) -> tuple[Tensor, Tensor]:
-        """Return some tokens' losses and, if the call saves, their logits' gradient."""
-        x, loads = self.x[chunk], [] if self.bias is None else [self.bias]
-        chain = "x + t0" if loads else "x"
+    def _product(self, x: Tensor) -> ChainedGemm:
+        chain = "x" if self.bias is None else "x + t0"
         if self.softcap:
             chain = f"{self.softcap!r} * tanh(({chain}) * {1 / self.softcap!r})"
-        found = chained_gemm(x, self.weight.T, chain, *loads, reduction="log-sum-exp")
+        return ChainedGemm(x, self.weight.T, None, chain, "log-sum-exp", self.bias)
+
+    def _of_tokens(self, chunk: slice) -> tuple[Tensor, Tensor]:
+        """Return some tokens' losses and, if the call saves, their logits' gradient."""
+        x = self.x[chunk]
+        found = CHAINED_GEMM.call(self._product(x).arguments())
         settings = self.ignore_index, self.smoothing, self.softcap, self.saves
         arguments = *found, x, self.weight, self.bias, self.target[chunk], *settings
         return TOKEN_LOSSES.run(arguments, None, False)[0], found[0]
@@ -189,7 +192,7 @@ class HeadLoss(Product):
 
     def plan(self, device: Device, choice: Any = None) -> Plan:
         """Plan the product that makes the logits."""
-        return ChainedGemm(self.x, self.weight.T, None, "x", "log-sum-exp").plan(device)
+        return self._product(self.x).plan(device)
 
     def flops(self) -> int:
         products = 2 + self.trains_weight if self.saves and not self.whole else 1
@@ -243,7 +246,7 @@ class HeadLoss(Product):
                 found["x"] = gemm(gradient, weight, gamma=by_token / GRADIENT_SCALE)
             return found
         if not call.summed:
-            settings = [getattr(call, field.name) for field in cls.parameters()[5:]]
+            settings = call.arguments()[5:]
             saved = torch.ops.cutegemm.linear_cross_entropy_keeping(*saved, shares, *settings)[1:]
         factors = {"x": (by_token, dtype), "weight": (scale, dtype), "bias": (scale, bias_dtype)}
         return {

@@ -70,6 +70,10 @@ class Operator:
         """Plan a call whose results are not empty, without launching it. Meta tensors will do."""
         raise NotImplementedError
 
+    def kernels(self, device: Device) -> list:
+        """List the specs that a call whose results are not empty has to compile."""
+        return [self.plan(device).spec]
+
     def launcher(self, plan: Any) -> Launch:
         raise NotImplementedError
 
@@ -103,9 +107,12 @@ class Operator:
 
     def run(self, launch: Launch, outs: list[Tensor], stream: int) -> None:
         """Launch this call by a plan of the caller's own, as the tuner and the emulator do."""
-        arguments = [getattr(self, field.name) for field in self.parameters()]
+        arguments = self.arguments()
         values = [x.data_ptr() if isinstance(x, Tensor) else x for x in (*arguments, *outs)]
         launch(arguments, values, stream)
+
+    def arguments(self) -> tuple:
+        return tuple(getattr(self, field.name) for field in self.parameters())
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Yield each tensor that is passed or required, by its field's name. `out` comes last."""

@@ -41,6 +41,9 @@ class Product(Operator):
             out = self.outputs()[0].empty(next(self.tensors())[1], "meta")
         return choose_plan(self.problems(out), device, choice)
 
+    def kernels(self, device: Device) -> list:
+        return [self.plan(device).spec.kernel]
+
     def launcher(self, plan: Plan, **substitutes: Any) -> Launcher:
         names = [self.roles.get(field.name, field.name) for field in self.parameters()]
         return Launcher(plan, names, self.transposed, **substitutes)

@@ -1,5 +1,6 @@
 """What the operators of kernels/rows/ share: their checks of types, and their launch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -36,6 +37,9 @@ class RowCall(Operator):
         """Return the tensors by the kernel's names, with meta tensors for the outputs."""
         outs = (output.empty(self.x, "meta") for output in self.outputs())
         return self.read_tensors() | dict(zip(self.written, outs, strict=True))
+
+    def extents(self) -> tuple:
+        return math.prod(self.x.shape[:-1]), self.x.shape[-1]
 
     def launcher(self, plan: RowPlan, **emulated: Any) -> RowLauncher:
         names = [field.name for field in self.parameters()]

@@ -85,7 +85,7 @@ def warm_up(
         for call in (call for m in counts for call in calls_on(weight, m)):
             call.validate()
             if math.prod(call.outputs()[0].shape):
-                specs.add(call.plan(device).spec.kernel)
+                specs.update(call.kernels(device))
     prepare = load_kernels if any(weight.is_cuda for weight in weights) else fetch_kernels
     prepare(specs)  # loading starts the driver, and fetching does not
     return len(specs)

@@ -28,11 +28,6 @@ class QuantizeSpec:
         return host_function(self)
 
     @property
-    def kernel(self) -> "QuantizeSpec":
-        """The spec that is compiled. Nothing of this one is left to the launch."""
-        return self
-
-    @property
     def blocked(self) -> bool:
         """Whether a tile is SCALE_BLOCK wide. A thread's chunks then lie below each other."""
         return self.recipe in ("1x128", "128x128")
