@@ -80,14 +80,25 @@ def _replace(node: Node, arguments: dict[str, Any]) -> None:
         pair = originals
     strides = [example(stride) or 0 for stride in example_value(node).stride()]
     order = tuple(sorted(range(4), key=lambda mode: -strides[mode]))
+    if all(map(_is_copied_anyway, node.users)):
+        order = ()
     node.target, node.args = _attend, (order, query, *pair)
     node.kwargs = arguments | {"enable_gqa": True}
 
 
 def _attend(order: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """What follows was traced with torch's strides. `order` lists its modes, the slowest first."""
-    out = attention(q, k, v, **options).permute(order).contiguous()
-    return out.permute([order.index(mode) for mode in range(4)])
+    """What follows was traced with torch's strides. `order` lists them, the slowest first."""
+    out = attention(q, k, v, **options)
+    if not order:
+        return out
+    return out.permute(order).contiguous().permute([order.index(mode) for mode in range(4)])
+
+
+def _is_copied_anyway(reader: Node) -> bool:
+    """Whether the reader makes the result contiguous, whatever its strides."""
+    if reader.target in ("transpose", "permute"):
+        return all(map(_is_copied_anyway, reader.users))
+    return reader.target == "contiguous" and len(reader.args) + len(reader.kwargs) == 1
 
 
 def _before_repeating(node: Node, reader: Node) -> Node | None:

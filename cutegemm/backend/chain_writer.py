@@ -79,7 +79,9 @@ class ChainWriter:
             return "" if given.get(name, 1) == 1 else f" * {float(given[name])!r}"
 
         x = f"x{scale}{factor('alpha')}{term('bias', ' + {}')}{term('b_gate', ' + {}')}"
-        x = f"{given['activation'] or ''}({x}{term('c', ' + {}' + factor('beta'))})"
+        x += term("c", " + {}" + factor("beta"))
+        if given["activation"] or given.get("gamma") or "w_up" in given:
+            x = f"{given['activation'] or ''}({x})"
         if call.target is ops.gated_linear.default:
             x += f" * (up{scale}{term('b_up', ' + {}')})"
         x += term("gamma", " * {}") + term("post_residual", " + {}")
@@ -109,12 +111,15 @@ class ChainWriter:
                 self._names[node] = self._assign(self._formula(node))
         return self._names[node]
 
+    def loaded(self) -> dict[Node, str]:
+        return dict(zip(self._loads, CHAIN_LOADS, strict=False))
+
     def multiplied(self, name: str, row: Node) -> str:
         return self._assign(f"{name} * {self._load(row)}")
 
     def call(self, editor: Editor, names: list[str], reduction: str | None) -> Node:
         """Add the call whose outputs are the named values."""
-        text = "; ".join([self.text(), *(f"store({name})" for name in names[1:]), names[0]])
+        text = "; ".join([*self._lines, *(f"store({name})" for name in names[1:]), names[0]])
         given, loads = self._arguments, [editor.viewed(*load) for load in self._loads.items()]
         if "w_up" in given:
             operands = given["x"], *(editor.transposed(given[x]) for x in ("w_gate", "w_up"))
@@ -123,6 +128,8 @@ class ChainWriter:
         return editor.call(ops.chained_gemm.default, *operands, text, reduction, *loads)
 
     def _assign(self, formula: str) -> str:
+        if formula.isidentifier():
+            return formula
         if len(self._lines) >= MOST_STEPS:
             raise Unfit
         self._lines.append(f"v{len(self._lines)} = {formula}")

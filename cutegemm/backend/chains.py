@@ -4,24 +4,31 @@ In the forward pass that is an activation that is not built in. In the backward 
 activation's or a gate's derivative, and the sum that makes a bias's gradient.
 """
 
+import operator
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from cutegemm.backend.chain_writer import ChainWriter, Unfit
-from cutegemm.backend.checkpoints import may_join
-from cutegemm.backend.editor import Editor
+from cutegemm.backend.checkpoints import is_recomputed, may_join
+from cutegemm.backend.editor import Editor, erase_unused
+from cutegemm.backend.entries import arguments_of
 from cutegemm.backend.nodes import (
     CAST,
     aten,
     before_reshapes,
+    identity,
     is_backward,
     is_pointwise,
     is_reshape,
+    is_transpose,
+    is_view,
     readers,
     same_shape,
+    source,
     value,
     with_reshapes,
 )
@@ -43,13 +50,17 @@ def fuse_chain(call: Node) -> Node:
         if re.search(r"\b(lt|le|gt|ge|eq|ne)\(", writer.text()):  # as on an overflow to infinity
             writer = ChainWriter.after(call, rounded=True)
             names = [writer.express(node) for node in outputs]
+        saved = _saved_activation(call, writer) if len(outputs) == 1 else None
+        names += [saved[1]] if saved else []
         editor = Editor(call, place=max(outputs))
         fused = writer.call(editor, names, "column sums" if total else None)
     except Unfit:
         return call
     if total:
-        partials = editor.item(fused, len(outputs))
+        partials = editor.item(fused, len(names))
         editor.replace(total, editor.call(aten.sum.dim_IntList, partials, [0]))
+    if saved:
+        _read_instead(saved[0], editor.item(fused, 1))
     for index, node in sorted(enumerate(outputs), key=lambda pair: pair[1], reverse=True):
         editor.replace(node, editor.item(fused, index))
     return fused
@@ -88,6 +99,54 @@ def _choose_outputs(call: Node, reached: set[Node]) -> list[Node]:
     ):
         raise Unfit
     return sorted(outputs, reverse=True)
+
+
+def _saved_activation(call: Node, writer: ChainWriter) -> tuple[Node, str] | None:
+    """Find the activation that a derivative's chain can make again, and the formula for it.
+
+    The forward pass saves it only for the gradient of the weight that `call` multiplies by. Made
+    again from the input that the chain loads anyway, it takes no memory between the passes.
+    """
+    for load, name in writer.loaded().items():
+        if not (is_backward(call) and load.target is operator.getitem and load.args[1] == 1):
+            continue
+        first = source(load)
+        result = next((x for x in first.users if x.args[1] == 0), None)
+        if first.target is not torch.ops.cutegemm.gemm_keeping.default or is_recomputed(first):
+            continue
+        rows = identity(source(call))
+        products = _backward_readers(result) if result else []
+        if result and products and all(_multiplies(each, rows) for each in products):
+            return result, f"{arguments_of(first)['activation']}({name})"
+    return None
+
+
+def _backward_readers(node: Node) -> list[Node]:
+    """List what reads a forward value in the backward pass, directly or through views."""
+    views = [user for user in node.users if is_view(user)]
+    own = [user for user in node.users if is_backward(user) and not is_view(user)]
+    return own + [reader for view in views for reader in _backward_readers(view)]
+
+
+def _multiplies(product: Node, rows: Hashable) -> bool:
+    if product.target is not torch.ops.cutegemm.gemm.default:
+        return False
+    operands = (source(x) if is_transpose(x) else x for x in product.all_input_nodes[:2])
+    return rows in map(identity, operands)
+
+
+def _read_instead(old: Node, new: Node) -> None:
+    """Give the products of the backward pass `new`, where they read a view of `old`."""
+    for product in _backward_readers(old):
+        editor = Editor(product, place=product)
+        for operand in product.all_input_nodes[:2]:
+            matrix = source(operand) if is_transpose(operand) else operand
+            if before_reshapes(matrix) is old:
+                same = editor.viewed(new, value(matrix).shape)
+                product.replace_input_with(
+                    operand, same if matrix is operand else editor.transposed(same)
+                )
+                erase_unused(operand)
 
 
 def _column_sum(call: Node, outputs: list[Node]) -> Node | None:

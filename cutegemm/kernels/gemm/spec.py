@@ -99,6 +99,8 @@ class KernelSpec:
             return "the partial sums do not fit in the pipeline"
         if not self.fits_shared_memory:
             return "it needs too much shared memory"
+        if tiles > 1 and self.epilogue == "tma" and self.staged_chunks < min(self.chunks, 2):
+            return "with buffers for one chunk, each would wait for its tiles to be loaded"
         scaled_columns = signature.block_scaling and signature.block_scaling[1] == "1x128"
         if self.spare_registers < 32 + config.tile_n // 4 * bool(scaled_columns):
             return "too few registers are left beside the accumulators"
@@ -220,7 +222,7 @@ class KernelSpec:
         """A warp stores its rows in chunks this wide: up to 128 bytes, the widest swizzle."""
         if self.epilogue == "strided":
             return 32  # a column for each lane
-        widths = (32, 16) if self.signature.out_dtype == "float32" else (64, 32, 48, 16)
+        widths = (32, 16) if self.signature.out_dtype == "float32" or self.config.loop > 1 else (64, 32, 48, 16)
         return next((width for width in widths if self.columns % width == 0), 16)
 
     @property
@@ -256,7 +258,8 @@ class KernelSpec:
         """
         signature = self.signature
         heavy = self.config.pingpong and signature.activated and self.chunks > 1
-        return heavy and signature.outputs == 1 and not signature.count("tile")
+        alone = signature.outputs == 1 and not signature.count("tile")
+        return heavy and (alone or self.config.loop > 0)
 
     @property
     def held_chunks(self) -> int:
