@@ -36,11 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     argv = list(sys.argv[1:] if argv is None else argv)
-    # These benchmarks have flags of their own. Attention's first word is also a suite's name.
+    # These benchmarks have flags of their own. But for models, the word is also a suite's name.
     if argv[:2] == ["bench", "models"]:
         parser, argv = _benchmark_parser("models"), argv[2:]
     elif argv[:1] == ["bench"] and "".join(argv[1:2]).startswith("attention"):
         parser, argv = _benchmark_parser("attention"), argv[1:]
+    elif argv[:1] == ["bench"] and "".join(argv[1:2]).startswith(("rows", "loss")):
+        parser, argv = _benchmark_parser("rows"), argv[1:]
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)

@@ -205,7 +205,7 @@ class NormBackward(NormCall):
 
     def check(self) -> None:
         NormCall.check(self)
-        if self.parameter_dtype not in (None, *DTYPES):
+        if self.parameter_dtype not in (None, self.x.dtype, *DTYPES):
             raise TypeError(
                 f"parameter_dtype is {self.parameter_dtype}: pass float16, bfloat16 or float32"
             )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from cutegemm.kernels.rows.launch import RowLauncher
 from cutegemm.kernels.rows.planner import RowPlan
+from cutegemm.ops import product
 from cutegemm.ops.operator import Operator
-from cutegemm.ops.product import DTYPES
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class RowCall(Operator):
 
     def check_types(self) -> None:
         for name, tensor in self.tensors():
-            if tensor.dtype not in DTYPES:
+            if tensor.dtype not in product.DTYPES:
                 raise TypeError(
                     f"{self.say(name)} is {tensor.dtype}: pass float16, bfloat16 or float32"
                 )

@@ -41,7 +41,7 @@ def test_stored_results_are_shown(tmp_path, capsys):
 
 
 def test_with_no_gpu_the_plans_are_shown(monkeypatch, capsys):
-    monkeypatch.setattr("cutegemm.cli.attention.missing_gpu", lambda: "there is none")
+    monkeypatch.setattr("cutegemm.cli.suites.missing_gpu", lambda: "there is none")
     monkeypatch.delenv("CUTEGEMM_REQUIRE_GPU", raising=False)
     assert main(["bench", "attention-train"]) == 0
     out = capsys.readouterr().out

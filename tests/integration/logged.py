@@ -43,8 +43,10 @@ def logged_calls(wide=False):
         return logged
 
     with contextlib.ExitStack() as stack:
-        for kind in {definition.declaration for definition in definitions.values()}:
-            stack.enter_context(mock.patch.object(kind, "reference", logging(kind.reference)))
+        # Listed before any is patched, or one that is inherited would log twice.
+        references = {x.declaration: x.declaration.reference for x in definitions.values()}
+        for kind, reference in references.items():
+            stack.enter_context(mock.patch.object(kind, "reference", logging(reference)))
         for module in ("gemm", "gated_linear", "scaled_gemm"):
             stack.enter_context(mock.patch(f"cutegemm.ops.{module}.activate", activate))
         if wide:

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cutegemm import gemm, linear, quantize, torch_private
 from cutegemm.ops.define import Definition
 from tests.integration.cases import CASES, normal, offsets
+from tests.rows.cases import row_samples
 
 
 def samples(device):
@@ -41,6 +42,7 @@ def samples(device):
         return *inputs, *outputs, plain(2, 4, 70, 64), None
 
     return {
+        **row_samples(leaf, plain),
         "attention": lambda: attending(leaf),
         "attention_keeping": lambda: attending(leaf),
         "attention_backward": attended,

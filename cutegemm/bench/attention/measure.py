@@ -1,7 +1,6 @@
 """Check and time the contenders on one case of attention."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -9,14 +8,11 @@ from torch import Tensor
 from cutegemm.bench.attention.contenders import list_ways
 from cutegemm.bench.attention.results import Row
 from cutegemm.bench.attention.suites import Case, Operands, make_operands
-from cutegemm.bench.measure import release_dead_graphs
-from cutegemm.bench.results import Outcome
-from cutegemm.bench.timer import cold_copies, time_on_device
+from cutegemm.bench.contest import check, with_times
+from cutegemm.bench.timer import cold_copies
 from cutegemm.kernels.attention.arguments import MAX_LENGTH
 from cutegemm.ops.attention import Attention
 from cutegemm.ops.attention_reference import attend, attend_backward
-
-MOST_ERROR = torch.finfo(torch.bfloat16).eps  # twice the worst of one rounding
 
 
 def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
@@ -25,14 +21,9 @@ def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
     count = cold_copies(case.bytes // (3 if case.trains else 1)) if rounds else 1
     copies = [make_operands(case, device, generator) for _ in range(count)]
     ways, exact = list_ways(case), _exact(case, copies[0])
-    outcomes = {name: _check(name, case, way(copies[0]), exact) for name, way in ways.items()}
-    if rounds:
-        release_dead_graphs()
-        correct = (name for name, outcome in outcomes.items() if outcome.failure is None)
-        calls = {name: [ways[name](operands) for operands in copies] for name in correct}
-        for name, timing in time_on_device(calls, rounds).items():
-            outcomes[name] = dataclasses.replace(outcomes[name], **dataclasses.asdict(timing))
-    return Row(case, outcomes)
+    sample = functools.partial(_sample, case)
+    outcomes = {name: check(name, way(copies[0]), exact, sample) for name, way in ways.items()}
+    return Row(case, with_times(outcomes, ways, copies, rounds) if rounds else outcomes)
 
 
 def as_call(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Attention:
@@ -50,20 +41,3 @@ def _exact(case: Case, operands: Operands) -> list[Tensor]:
     if operands.grad is None:
         return attend(call)[:1]
     return [attend(call)[0], *attend_backward(call, _sample(case, operands.grad), None)]
-
-
-def _check(name: str, case: Case, call: Callable, exact: list[Tensor]) -> Outcome:
-    try:
-        # The allocator hands these blocks to the second call, which must not pass on their values.
-        for spoiled in call():
-            spoiled.fill_(torch.nan)
-        del spoiled
-        outputs = call()
-    except Exception as error:  # each library has its own exceptions for what it cannot do
-        reason = str(error).strip().partition("\n")[0]
-        return Outcome(name, failure=f"{type(error).__name__}: {reason}")
-    pairs = zip(outputs, exact, strict=True)
-    worst = max(float((_sample(case, x) - y).norm() / y.norm()) for x, y in pairs)
-    if not (worst < MOST_ERROR and all(x.isfinite().all() for x in outputs)):
-        return Outcome(name, failure=f"wrong result: its relative error is {worst:.1e}")
-    return Outcome(name, error=worst)

@@ -1,6 +1,5 @@
 """What a run of the attention suites measured, as a JSON file and as tables."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from rich.text import Text
 
 from cutegemm.bench.attention.contenders import CUDNN, PAGED
 from cutegemm.bench.attention.suites import Case
+from cutegemm.bench.contest import verdicts
 from cutegemm.bench.documents import load_document, write_document
 from cutegemm.bench.peers import OURS
 from cutegemm.bench.results import Outcome, Rates
@@ -68,14 +68,4 @@ def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table
         error = number_cell(ours / theirs if ours and theirs else None, ".2f")
         table.add_row(str(row.case), *times, ratio_cell(row.speedup(BEST)), error)
     yield table
-    for rival in (*(x for x in names if x not in (OURS, PAGED)), BEST):
-        if ratios := list(filter(None, (row.speedup(rival) for row in rows))):
-            mean = statistics.geometric_mean(ratios)
-            yield Text(
-                f"Against {rival}: {mean:.3f}x in the geometric mean, {min(ratios):.3f}x at worst"
-            )
-    for row in rows:
-        for contender, outcome in row.outcomes.items():
-            if outcome.failure:
-                yield Text(f"{contender} failed on {row.case}: {outcome.failure}", "red")
-    yield Text("")
+    yield from verdicts(rows, [*(x for x in names if x not in (OURS, PAGED)), BEST])

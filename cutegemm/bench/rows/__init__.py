@@ -1,0 +1,1 @@
+"""`cutegemm bench rows` and `loss`: their suites, contenders, measurement and results."""
