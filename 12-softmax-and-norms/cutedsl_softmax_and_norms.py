@@ -185,17 +185,47 @@ def across_block(mine: Summary, threads: Constexpr[int], smem: SmemAllocator) ->
     return mine
 
 
+class Inbox(NamedTuple):
+    """In each block's shared memory."""
+
+    of_blocks: cute.Pointer
+    full: cute.Pointer
+
+
 @cute.jit
-def across_cluster(mine: Summary, blocks: Constexpr[int], smem: SmemAllocator) -> Summary:
-    """`mine` is this block's summary. Each thread has called cluster_arrive_relaxed once before."""
-    thread, rank = cute.arch.thread_idx()[0], cute.arch.block_idx_in_cluster()
-    of_blocks = smem.allocate_array(Float32, blocks * len(mine))
-    cute.arch.cluster_wait()  # do not write to a block that has not started
-    if thread < blocks:
-        put(mine, cute.arch.map_dsmem_ptr(of_blocks, thread), rank)
-    cute.arch.cluster_arrive()
-    cute.arch.cluster_wait()  # do not read a block's summary before it is written
-    return across_lanes(get(type(mine), of_blocks, thread % blocks), blocks)
+def open_inbox(floats: Constexpr[int], mbarrier: Constexpr[bool], smem: SmemAllocator) -> Inbox:
+    inbox = Inbox(smem.allocate_array(Float32, floats), smem.allocate_array(Int64))
+    if mbarrier and cute.arch.thread_idx()[0] == 0:
+        cute.arch.mbarrier_init(inbox.full, 1)
+        cute.arch.mbarrier_arrive_and_expect_tx(inbox.full, 4 * floats)
+        cute.arch.mbarrier_init_fence()  # no bytes may be counted on an uninitialised barrier
+    cute.arch.cluster_arrive_relaxed()  # this block is ready to receive
+    return inbox
+
+
+def send(summary: Summary, inbox: Inbox, slot: Int32, rank: Int32) -> None:
+    """Store each float in the block with that rank, and count its bytes on that block's barrier."""
+    for i, x in enumerate(summary):
+        address = inbox.of_blocks + slot * len(summary) + i
+        cute.arch.store_async_dsmem(address, x.bitcast(Int32), inbox.full, rank)
+
+
+@cute.jit
+def across_cluster(
+    mine: Summary, inbox: Inbox, blocks: Constexpr[int], mbarrier: Constexpr[bool]
+) -> Summary:
+    thread, slot = cute.arch.thread_idx()[0], cute.arch.block_idx_in_cluster()
+    cute.arch.cluster_wait()  # do not write to a block that is not ready
+    if const_expr(mbarrier):
+        if thread < blocks:
+            send(mine, inbox, slot, thread)
+        cute.arch.mbarrier_wait(inbox.full, 0)  # do not read a block's summary before it lands
+    else:
+        if thread < blocks:
+            put(mine, cute.arch.map_dsmem_ptr(inbox.of_blocks, thread), slot)
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()  # do not read a block's summary before it is written
+    return across_lanes(get(type(mine), inbox.of_blocks, thread % blocks), blocks)
 
 
 # Steps 1 to 5: a block, or a cluster, for each row.
@@ -245,9 +275,8 @@ def summarise(
 ) -> Summary:
     """Merge into `mine` those of a thread's loaded vectors that lie inside the row."""
     for i in cutlass.range_constexpr(len(kept)):
-        merged = mine.merge(of(widen(kept[i])))
         if places[i] < rows.x.shape[1] // VECTOR:
-            mine = merged
+            mine = mine.merge(of(widen(kept[i])))
     return mine
 
 
@@ -313,20 +342,21 @@ def one_pass(
     threads: Constexpr[int],
     blocks: Constexpr[int],
     vectors: Constexpr[int],
+    mbarrier: Constexpr[bool],
 ) -> None:
     """Step 4, with one block, and step 5, with a cluster: the row waits in registers."""
     smem, shares = SmemAllocator(), make_shares(threads, blocks, vectors)
     thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
     row, rank = block // blocks, block % blocks
     if const_expr(blocks > 1):
-        cute.arch.cluster_arrive_relaxed()  # this block has started
+        inbox = open_inbox(blocks * len(kind._fields), mbarrier, smem)
 
     places = [shares((thread, rank, i)) for i in range(vectors)]
     kept = [load(rows.x[row, None], j) for j in places]
     mine = summarise(kind.empty(), kind.of, rows, places, kept)
     mine = across_block(mine, threads, smem)
     if const_expr(blocks > 1):
-        mine = across_cluster(mine, blocks, smem)
+        mine = across_cluster(mine, inbox, blocks, mbarrier)
     write(mine.finish(rows.x.shape[1], rows.eps), rows, row, places, kept)
 
 
@@ -518,6 +548,7 @@ def launch(
     threads: Constexpr[int],
     blocks: Constexpr[int],
     vectors: Constexpr[int],
+    mbarrier: Constexpr[bool],
     stream: cuda.CUstream,
 ) -> None:
     rows, kind, m = Matrices(x, weight, bias, out, eps), SUMMARIES[summary], x.shape[0]
@@ -527,12 +558,13 @@ def launch(
         two_passes(rows, kind, threads).launch(grid=m, block=threads, stream=stream)
     elif const_expr(step <= 5):
         cluster = (blocks, 1, 1) if const_expr(blocks > 1) else None
-        one_pass(rows, kind, threads, blocks, vectors).launch(
+        one_pass(rows, kind, threads, blocks, vectors, mbarrier).launch(
             grid=m * blocks, block=threads, cluster=cluster, stream=stream
         )
     elif const_expr(step == 6):
+        between = Matrices(hidden, None, None, normalised, eps)
         launch_linear(x, w1, hidden, residual, None, eps, stream)
-        one_pass(Matrices(hidden, None, None, normalised, eps), kind, threads, 1, vectors).launch(
+        one_pass(between, kind, threads, 1, vectors, mbarrier).launch(
             grid=m, block=threads, stream=stream
         )
         launch_linear(normalised, w2, out, None, None, eps, stream)

@@ -155,17 +155,46 @@ __device__ Summary across_block(Summary mine) {
   return mine;
 }
 
-// `mine` is this block's summary. Each thread has called cluster_arrive_relaxed() once before.
 template <int kBlocks, class Summary>
-__device__ Summary across_cluster(Summary mine) {
-  __shared__ Summary of_blocks[kBlocks];
-  cluster_wait();  // do not write to a block that has not started
-  if (threadIdx.x < kBlocks) {
-    void* remote = __cluster_map_shared_rank(&of_blocks[block_rank_in_cluster()], threadIdx.x);
-    *static_cast<Summary*>(remote) = mine;
+struct Inbox {  // in each block's shared memory
+  Summary of_blocks[kBlocks];
+  uint64_t full;
+
+  __device__ void open() {
+    if (MBARRIER && threadIdx.x == 0) {
+      initialize_barrier(full, 1);
+      set_barrier_transaction_bytes(full, sizeof(of_blocks));  // and arrive
+      cutlass::arch::fence_barrier_init();  // no bytes may be counted on an uninitialised barrier
+    }
+    cluster_arrive_relaxed();  // this block is ready to receive
   }
-  cluster_sync();  // do not read a block's summary before it is written
-  return across_lanes<kBlocks>(of_blocks[threadIdx.x % kBlocks]);
+};
+
+// Store each float in the block with that rank, and count its bytes on that block's barrier.
+template <class Summary>
+__device__ void send(Summary summary, Summary& slot, uint64_t& full, int rank) {
+  uint32_t address = set_block_rank(cast_smem_ptr_to_uint(&slot), rank);
+  const uint32_t barrier = set_block_rank(cast_smem_ptr_to_uint(&full), rank);
+  for (float x : reinterpret_cast<Floats<Summary>&>(summary)) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :: "r"(address), "r"(__float_as_uint(x)), "r"(barrier) : "memory");
+    address += sizeof(float);
+  }
+}
+
+template <int kBlocks, class Summary>
+__device__ Summary across_cluster(Summary mine, Inbox<kBlocks, Summary>& inbox) {
+  const int thread = threadIdx.x;
+  Summary& slot = inbox.of_blocks[block_rank_in_cluster()];
+  cluster_wait();  // do not write to a block that is not ready
+  if constexpr (MBARRIER) {
+    if (thread < kBlocks) send(mine, slot, inbox.full, thread);
+    wait_barrier(inbox.full, 0);  // do not read a block's summary before it lands
+  } else {
+    if (thread < kBlocks) *static_cast<Summary*>(__cluster_map_shared_rank(&slot, thread)) = mine;
+    cluster_sync();  // do not read a block's summary before it is written
+  }
+  return across_lanes<kBlocks>(inbox.of_blocks[thread % kBlocks]);
 }
 
 // Steps 1 to 5: a block, or a cluster, for each row.
@@ -262,7 +291,8 @@ __global__ void __launch_bounds__(kThreads) one_pass(const R rows) {
   using Shares = Layout<Shape<Int<kThreads>, Int<kBlocks>, Int<kVectors>>>;
   const int row = blockIdx.x / kBlocks, rank = blockIdx.x % kBlocks;
   const auto place = [&](int i) { return Shares{}(int(threadIdx.x), rank, i); };  // in the row
-  if constexpr (kBlocks > 1) cluster_arrive_relaxed();  // this block has started
+  __shared__ Inbox<kBlocks, Summary> inbox;
+  if constexpr (kBlocks > 1) inbox.open();
 
   Packed kept[kVectors];
   CUTE_UNROLL
@@ -273,7 +303,7 @@ __global__ void __launch_bounds__(kThreads) one_pass(const R rows) {
     if (place(i) < rows.vectors()) mine = mine.merge(Summary::of(widen(kept[i])));
   }
   mine = across_block<kThreads>(mine);
-  if constexpr (kBlocks > 1) mine = across_cluster<kBlocks>(mine);
+  if constexpr (kBlocks > 1) mine = across_cluster(mine, inbox);
   const auto function = mine.finish(rows.n, rows.eps);
   CUTE_UNROLL
   for (int i = 0; i < kVectors; ++i) {

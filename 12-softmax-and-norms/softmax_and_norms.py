@@ -80,6 +80,7 @@ NOTE = RowsNote(
             each=True,
         ),
         "vectors": lab.Flag(4, "16-byte vectors that a thread keeps of its row", (1, 2, 4, 8)),
+        "mbarrier": lab.Flag(True, "step 5 waits on an mbarrier, or on the cluster's barrier"),
     },
     hopper=True,
     small=(2, 33000),
