@@ -48,8 +48,8 @@ class Activation(NamedTuple):
         return any(len(step.users) > len(readers(step)) for step in self.steps)
 
 
-def fix_gelu_constants(graph: Graph) -> None:
-    """Put GELU's constants back in Dynamo's graph, under a guard, so that it can be recognised.
+def fix_constants(graph: Graph) -> None:
+    """Put GELU's constants and a norm's eps back in Dynamo's graph, so that those are recognised.
 
     With `dynamic=True` Dynamo makes an input of every float that it reads, even of `math.pi`. Any
     other float may be meant to change from call to call, and stays an input.
@@ -57,7 +57,10 @@ def fix_gelu_constants(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_method", target="item"):
         number = node.meta.get("example_value")
         hint = getattr(getattr(number, "node", None), "hint", None)
-        if isinstance(hint, float) and any(math.isclose(hint, x, rel_tol=1e-5) for x in OF_GELU):
+        if not isinstance(hint, float):
+            continue
+        is_eps = any(after.target is torch.rsqrt for user in node.users for after in user.users)
+        if is_eps or any(math.isclose(hint, x, rel_tol=1e-5) for x in OF_GELU):
             guard_scalar(number)
 
 

@@ -15,6 +15,7 @@ from cutegemm.backend.nodes import (
     family,
     is_backward,
     is_contiguous,
+    is_pointwise,
     is_reshape,
     same_shape,
     source,
@@ -212,6 +213,8 @@ class ChainWriter:
         is_tile = same_shape(value(argument).shape, value(reader).shape)
         if is_tile and self._compute(argument):
             return self._names[argument]
+        if is_tile and is_pointwise(argument) and len(argument.users) == 1:
+            raise Unfit  # Inductor would need a kernel to store it
         shape, columns = value(reader).shape, value(self._call).shape[1:]
         if not (
             is_tile or same_shape(shape[-1:], columns) or same_shape([value(argument).numel()], [1])

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from cutegemm import torch_private
 from cutegemm.backend import report
-from cutegemm.backend.activations import fix_gelu_constants
+from cutegemm.backend.activations import fix_constants
 from cutegemm.backend.attention import take_attention
 from cutegemm.backend.checkpoints import drop_unsaved_outputs
 from cutegemm.backend.entries import listing
@@ -33,7 +33,7 @@ def compile_graph(
     module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None
 ) -> Any:
     parsed, graph_report = Options(mode, options), report.GraphReport()
-    fix_gelu_constants(module.graph)
+    fix_constants(module.graph)
     as_it_is = copy.deepcopy(module).forward if parsed.dry_run else None
     take_attention(module, graph_report, any_device=parsed.dry_run)
     take_losses(module, graph_report, any_device=parsed.dry_run)

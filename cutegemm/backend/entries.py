@@ -14,7 +14,12 @@ from cutegemm.ops.alignment import example
 from cutegemm.ops.define import definitions
 from cutegemm.torch_private import without_fake_mode
 
-TERMS = {"c": "residual", "b_gate": "bias", "b_up": "up's bias"}  # the report's words for arguments
+TERMS = {
+    "c": "residual",
+    "grad_sum": "residual",
+    "b_gate": "bias",
+    "b_up": "up's bias",
+}  # the report's words for arguments
 TERMS |= {name: name for name in ("bias", "gamma", "post_residual")}
 
 

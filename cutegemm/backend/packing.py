@@ -13,8 +13,6 @@ from cutegemm.backend.editor import Editor
 from cutegemm.backend.entries import arguments_of
 from cutegemm.backend.nodes import (
     CAST,
-    PERMUTE,
-    after_reshapes,
     aten,
     identity,
     is_backward,
@@ -23,6 +21,7 @@ from cutegemm.backend.nodes import (
     same_shape,
     source,
     value,
+    with_reshapes,
 )
 from cutegemm.backend.strides import takes_any_strides
 from cutegemm.kernels.gemm.signature import JOINED
@@ -69,7 +68,7 @@ def _weight(call: Node) -> Node:
 
 
 def _is_projection(call: Node) -> bool:
-    """Whether the call is a plain layer whose result is transposed into heads."""
+    """Whether the call is a plain layer whose result is cut into heads."""
     arguments, result = arguments_of(call), value(call)
     return (
         (arguments["c"], arguments["activation"], arguments["alpha"]) == (None, None, 1)
@@ -80,7 +79,7 @@ def _is_projection(call: Node) -> bool:
             for node in filter(None, (_weight(call), arguments["bias"]))
         )
         and same_shape([value(_weight(call)).storage_offset() % 8], [0])
-        and all(user.target is PERMUTE for user in after_reshapes(call).users)
+        and any(value(form).dim() >= 4 for form in with_reshapes(call))
         and takes_any_strides(call)
     )
 

@@ -74,8 +74,9 @@ class _SecondLayer(torch.autograd.Function):
         return linear(hidden, weight, bias, residual=residual)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("mlp has no second derivative: call linear twice instead")
         hidden, weight, *before = ctx.saved_tensors
         rows, (_, _, trains_weight, *trains, sums) = (
             as_rows(grad.contiguous()),

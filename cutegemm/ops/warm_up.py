@@ -40,7 +40,8 @@ def warm_up(
             `grouped_gemm(x, weight.mT, offs)`. Only their shapes, strides and types matter, so meta
             tensors will do, and no GPU is needed.
         rows: The numbers of rows that a contiguous `x` may have, such as `range(1, 4097)`.
-        bias, residual: Whether the calls have one, of x's and of the result's type.
+        bias, residual: Whether the calls have one, of x's and of the result's type. A gated
+            call has both biases.
         gated: The calls are `gated_linear`, with these as `w_gate` and a `w_up` like each. As
             there, the activation is "silu" unless another is given.
         recipes: For 8-bit weights, `quantize`'s recipes for x and for the weight. The calls are
@@ -65,7 +66,7 @@ def warm_up(
         row = x.new_empty(n) if bias else None
         offs = x.new_empty(len(weight), dtype=torch.int32)
         if gated:
-            return [GatedLinear(x, weight, weight, activation)]
+            return [GatedLinear(x, weight, weight, activation, row, row)]
         if not recipes and weight.dim() == 3:
             return [GroupedGemm(x, weight.mT, offs, out_dtype=out_dtype)]
         if not recipes:
@@ -117,7 +118,7 @@ def _check(weights: list[torch.Tensor], flags: dict[str, bool], settings: dict[s
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is a {type(flag).__name__}: pass True or False")
     if flags["gated"]:
-        refuse("gated_linear", "bias", "residual", "out_dtype", "recipes")
+        refuse("gated_linear", "residual", "out_dtype", "recipes")
     if (recipes := settings["recipes"]) is None:
         refuse("a product without recipes", "fast_accum")
     elif not (

@@ -50,6 +50,14 @@ def huge_logits():
     return call
 
 
+def climbing():
+    """Each block of keys raises the maxima: some rows' by little, and others' hugely."""
+    call = make(lengths=(70, 700), scale=1.0)
+    call.q.round_().div_(4)[..., 0] = 2.0 ** (torch.arange(70) % 14 - 8)
+    call.k.mul_(4).round_().div_(16)[..., 0] = torch.arange(700) // 4
+    return call
+
+
 def packed(**fields):
     """Empty sequences, rows outside every sequence, and NaN in the keys that none has."""
     call = make(heads=(4, 2), lengths=(290, 330), **fields)
@@ -140,6 +148,7 @@ CASES = {
     "soft cap": lambda: make(dtype=torch.float16, softcap=2.5, right=0),
     "far below zero": far_below_zero,
     "huge logits": huge_logits,
+    "climbing": climbing,
     "narrow": lambda: make(widths=(8, 24), dtype=torch.float16),
     "cut from NaNs": cut_from_nans,
     "unequal widths": lambda: make(1, (7, 1), (40, 140), (192, 128), right=0, bottom_right=True),

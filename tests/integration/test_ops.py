@@ -37,6 +37,10 @@ def samples(device):
     def attending(make):  # causally, with no mask and no lengths
         return *(make(2, heads, 70, 64) for heads in (4, 2, 2)), *[None] * 5, 0.0, 0.0, 70, 0, False
 
+    def head(make):
+        target = torch.arange(70, device=device)
+        return make(70, 64), make(128, 64), target, None, None, -100, 0.0, 0.0, True, True, True
+
     def attended():
         outputs = torch.ops.cutegemm.attention_keeping(*(inputs := attending(plain)))
         return *inputs, *outputs, plain(2, 4, 70, 64), None
@@ -51,6 +55,13 @@ def samples(device):
         "gemm_out": lambda: (plain(256, 192), plain(256, 256), plain(256, 192)),
         "gated_linear": lambda: (leaf(2, 128, 192), leaf(256, 192), leaf(256, 192)),
         "gated_linear_keeping": lambda: (leaf(2, 128, 192), leaf(256, 192), leaf(256, 192)),
+        "chained_gemm": lambda: (
+            *(plain(256, 192), plain(192, 128), None),
+            *("store(x * t0); x", "column sums", plain(256, 128)),
+        ),
+        "joined_linear": lambda: (plain(256, 192), *(plain(n, 192) for n in (128, 64, 64))),
+        "linear_cross_entropy": lambda: head(leaf),
+        "linear_cross_entropy_keeping": lambda: head(plain),  # what it saves has no gradient
         "grouped_gemm": lambda: (leaf(256, 192), leaf(5, 192, 128), ends()),
         "grouped_gemm_out": lambda: (plain(256, 128), plain(256, 192), plain(5, 192, 128), ends()),
         "scaled_gemm": scaled,

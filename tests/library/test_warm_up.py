@@ -122,7 +122,7 @@ def test_the_kernels_are_stored_where_the_calls_look(monkeypatch, tmp_path, used
         ({"bias": meta(8)}, "bias is a Tensor: pass True"),
         ({"gated": meta(8, 8)}, "gated is a Tensor: pass True"),
         ({"activation": "tanh"}, "unknown"),
-        ({"gated": True, "bias": True}, "bias is True, but gated_linear has none"),
+        ({"gated": True, "residual": True}, "residual is True, but gated_linear has none"),
         ({"weights": meta(2, 8, 8), "residual": True}, "but grouped_gemm has none"),
         ({"weights": meta(2, 8, 8), "gated": True}, "gated is True, but grouped_gemm"),
         ({"fast_accum": True}, "without recipes"),

@@ -33,3 +33,10 @@ def log(on_cpu, monkeypatch):
 def empty_caches():
     with fresh_cache():
         yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def device(request):
+    if request.param == "cpu":
+        request.getfixturevalue("log")
+    return request.param

@@ -117,7 +117,9 @@ SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "
 
 
 def small_llama():
-    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **SIZES)
+    config = transformers.LlamaConfig(
+        num_attention_heads=8, num_key_value_heads=4, head_dim=64, **SIZES
+    )
     return FirstOutput(transformers.LlamaModel(config), use_cache=False)
 
 
@@ -134,22 +136,24 @@ GPT2_BLOCK = [
     "gemm bias",
     "attention",
     "gemm bias residual",
+    "norm bias",
     "gemm bias gelu_tanh",
     "gemm bias residual",
 ]
 
-# Each with the calls of its forward pass.
+# Each with the calls of its forward pass, but for an RMSNorm's, which training does not have.
 SMALL_MODELS = {
-    "gpt2": (
-        small_gpt2,
-        [*GPT2_BLOCK, "gemm"],
-    ),
+    "gpt2": (small_gpt2, [*GPT2_BLOCK, "gemm"]),
     "llama": (
         small_llama,
-        ["gemm", "attention", "gemm residual", "gated_linear silu", "gemm residual"],
+        ["joined_linear", "attention", "gemm residual", "gated_linear silu", "gemm residual"],
     ),
     "bert": (
         small_bert,
-        ["gemm bias", "attention", "gemm bias residual", "gemm bias gelu", "gemm bias residual"],
+        ["joined_linear bias", *GPT2_BLOCK[1:4], "gemm bias gelu", "gemm bias residual"],
     ),
 }
+
+
+def forward_calls():
+    return [each.replace("_keeping", "") for each in fused() if each != "norm"]

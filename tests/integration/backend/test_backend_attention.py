@@ -13,13 +13,6 @@ sdpa = F.scaled_dot_product_attention
 FORWARD, BACKWARD = "attention_keeping", "attention_backward"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request):
-    if request.param == "cpu":
-        request.getfixturevalue("log")
-    return request.param
-
-
 def heads(device="cpu", count=4, length=70, width=64, **keywords):
     return randn(2, length, count, width, device=device, **keywords).transpose(1, 2)
 

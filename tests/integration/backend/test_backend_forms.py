@@ -118,15 +118,15 @@ def test_an_activation_that_ends_in_float32(training):
     ("function", "inference", "training"),
     [
         (lambda y, g, r: F.gelu(y) + r, "gemm gelu post_residual", "gemm_keeping gelu"),
-        (lambda y, g, r: r + g * y, "gemm gamma post_residual", "gemm"),
+        (lambda y, g, r: r + g * y, "gemm gamma post_residual", "chained_gemm"),
         (lambda y, g, r: r + g.detach() * y, *["gemm gamma post_residual"] * 2),
-        (lambda y, g, r: y.relu() * g + r, "gemm relu gamma post_residual", "gemm relu"),
+        (lambda y, g, r: y.relu() * g + r, "gemm relu gamma post_residual", "chained_gemm"),
         (lambda y, g, r: r.float() + g.float() * y, "gemm gamma post_residual", "gemm"),
-        (lambda y, g, r: (y + r).relu() + r, *["gemm residual relu"] * 2),
+        (lambda y, g, r: (y + r).relu() + r, *["chained_gemm"] * 2),
         (lambda y, g, r: torch.add(y * g, r, alpha=2), "gemm", "gemm"),
         (lambda y, g, r: y * g + r[0], "gemm", "gemm"),
-        (lambda y, g, r: y * r + r, "gemm", "gemm"),
-        (lambda y, g, r: (y * g + r, y), "gemm", "gemm"),
+        (lambda y, g, r: y * r + r, *["chained_gemm"] * 2),
+        (lambda y, g, r: (y * g + r, y), *["chained_gemm"] * 2),
     ],
 )
 def test_layer_scale_and_a_residual_after_the_activation(function, inference, training):
@@ -209,20 +209,27 @@ class Attention(nn.Module):
 
 @both_modes
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
-def test_small_projections_share_a_call_and_follow_their_weights(training, autocast):
+def test_projections_share_a_call_and_follow_their_weights(training, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
     model = Attention().to(dtype)
     run = compiled(model)
     for _ in range(2):
         check(model, rows().to(dtype), training=training, autocast=autocast, run=run)
         model.v.weight.data.neg_()
-    assert fused() == ["gemm bias", "attention" + "_keeping" * training]
+    assert fused() == ["joined_linear bias", "attention" + "_keeping" * training]
     assert "in one call with k, v" in notes()
 
 
-@pytest.mark.parametrize(("width", "returns_keys"), [(1024, False), (K, True)])
-def test_projections_that_are_large_or_returned_stay_apart(width, returns_keys):
-    check(Attention(width, returns_keys).bfloat16(), randn(2, 8, width))
+def test_the_projections_of_one_token_share_a_call_and_no_weight_is_copied(log):
+    model = Attention().bfloat16()
+    check(model, randn(2, 1, K))
+    ((name, (_, *weights), _), _) = log
+    assert name == "joined_linear"
+    assert [x.data_ptr() for x in weights] == [x.weight.data_ptr() for x in model.children()]
+
+
+def test_projections_that_are_returned_stay_apart():
+    check(Attention(returns_keys=True).bfloat16(), randn(2, 8, K))
     assert fused()[:3] == ["gemm bias", "gemm", "gemm bias"]
 
 

@@ -13,6 +13,7 @@ from tests.integration.backend.harness import (
     check,
     compiled,
     error,
+    forward_calls,
     fused,
     layers_left,
 )
@@ -45,9 +46,9 @@ def test_distilgpt2_has_the_same_logits(distilgpt2, on_cpu):
     logits = compiled(model)(tokens, use_cache=False).logits
     assert error(logits, exact) <= 1.5 * error(eager, exact)
     assert divergence(logits, exact) <= 1.5 * divergence(eager, exact)
-    assert fused() == [*GPT2_BLOCK * 6, "gemm"]
-    assert len(on_cpu) == 31 and not compile_report().left
-    assert compile_report().fused[3].layer == "transformer.h.0.mlp.c_fc"
+    assert fused() == [*GPT2_BLOCK, *["norm bias", *GPT2_BLOCK] * 5, "gemm"]
+    assert len(on_cpu) == 42 and not compile_report().left
+    assert compile_report().fused[4].layer == "transformer.h.0.mlp.c_fc"
 
 
 @torch.no_grad()
@@ -70,6 +71,6 @@ def test_one_graph_with_no_layer_left(name, training, log):
     for shape in ((3, 21),) if training else ((3, 21), (5, 40)):
         check(model, torch.randint(100, shape), training=training, run=run)
     assert len(compile_report().graphs) == 1 and not layers_left()
-    assert [each.replace("_keeping", "") for each in fused()] == forward
+    assert forward_calls() == forward
     weights = {"gpt2": 5, "llama": 7, "bert": 6}[name]
-    assert len(fused(backward=True)) == (2 * weights + 1) * training
+    assert len(fused(backward=True)) == (2 * weights + 1 + forward.count("norm bias")) * training

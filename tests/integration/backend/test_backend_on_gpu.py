@@ -20,6 +20,7 @@ from tests.integration.backend.harness import (
     check,
     compiled,
     error,
+    forward_calls,
     fused,
     layers_left,
     randn,
@@ -41,7 +42,7 @@ def test_models(name, training, autocast):
         tokens = torch.randint(100, shape, device="cuda")
         check(model, tokens, training=training, autocast=autocast, run=run)
     assert len(compile_report().graphs) == 1 and not layers_left()
-    assert [each.replace("_keeping", "") for each in fused()] == forward
+    assert forward_calls() == [x for x in forward if x != "norm bias" or not autocast]
 
 
 def test_halves_of_one_weight():

@@ -8,6 +8,8 @@ from transformers.activations import ACT2FN
 from cutegemm.backend import compile_report, compiler
 from tests.integration.backend.harness import K, M, N, check, compiled, fused, notes, randn, weight
 
+CHAINED = "chained_gemm"
+
 
 def reason():
     (entry,) = compile_report().left
@@ -39,17 +41,17 @@ def test_cpu_tensors_stay_with_torch(monkeypatch):
 
 def tanh_too(y):
     inner = torch.tanh(0.7978845608 * (y + 0.044715 * y**3))
-    return 0.5 * y * (1 + inner), inner
+    return (0.5 * y * (1 + inner)).sin(), inner
 
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(
     ("after", "why"),
     [
-        (lambda y, r: (F.gelu(y), y), "gelu is not fused: its input has another reader"),
+        (lambda y, r: (F.gelu(y).sin(), y), "gelu is not fused: its input has another reader"),
         (lambda y, r: F.relu(y) * y.sum(), "relu is not fused"),
         (lambda y, r: tanh_too(y), "gelu_tanh is not fused"),
-        (lambda y, r: (y + r, y * r), "the product has another reader"),
+        (lambda y, r: ((y + r).sin(), y * r), "the product has another reader"),
         (lambda y, r: torch.add(y, r, alpha=2), "the addend is scaled"),
         (lambda y, r: y + r[0], "neither one row nor a matrix"),
         (lambda y, r: y + r[..., :1], "neither one row nor a matrix"),
@@ -84,8 +86,12 @@ def test_what_follows_and_cannot_be_fused(after, why, training, log):
 def test_functions_that_only_resemble_an_epilogue(after, log):
     x, w = randn(M, K), weight()
     result = compiled(lambda x, w: after(x @ w.T))(x, w)
-    torch.testing.assert_close(result, after((x.float() @ w.float().T).bfloat16()))
-    assert fused() == ["gemm"]
+    # A chain rounds the product first only if it compares values.
+    y = x.float() @ w.float().T
+    rounded, unrounded = (after(each).to(result.dtype) for each in (y.bfloat16(), y))
+    nearer = rounded.where((result - rounded).abs() < (result - unrounded).abs(), unrounded)
+    torch.testing.assert_close(result, nearer)
+    assert fused() in (["gemm"], ["chained_gemm"])
 
 
 @pytest.mark.parametrize(
@@ -101,18 +107,24 @@ def test_a_guard_against_overflow_is_kept(guarded, log):
     w = torch.cat([x, -x, x / 2**15])
     result = compiled(lambda x, w: guarded(x @ w.T))(x, w)
     torch.testing.assert_close(result, guarded(x @ w.T), equal_nan=True)
-    assert fused() == ["gemm"]
+    assert fused() in (["gemm"], ["chained_gemm"])
 
 
 def test_a_dropout_that_is_on_keeps_the_residual_out(log):
     x, w, r = randn(M, K), weight(), randn(M, N)
     result = compiled(lambda x, w, r: r + F.dropout(x @ w.T, 0.5, True))(x, w, r)
-    assert fused() == ["gemm"]
+    assert "gemm residual" not in fused()
     assert 0.4 < (result == r).float().mean() < 0.6
 
 
 def test_a_second_residual(log):
     check(lambda x, w, r, s: x @ w.T + r + s, randn(M, K), weight(), randn(M, N), randn(M, N))
+    assert fused() == ["chained_gemm"]
+
+
+def test_a_third_residual(log):
+    tiles = (randn(M, N) for _ in range(3))
+    check(lambda x, w, r, s, t: x @ w.T + r + s + t, randn(M, K), weight(), *tiles)
     assert fused() == ["gemm residual"]
     assert "one bias and one residual" in notes()
 
@@ -146,12 +158,12 @@ def whole_is_returned(x, u, v):
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda x, u, v: F.silu(x @ u.T) * (x.flip(0) @ v.T), ["gemm silu", "gemm"]),
-        (lambda x, u, v: F.silu(x @ u.T + v[:, 0]) * (x @ v.T), ["gemm bias silu", "gemm"]),
-        (lambda x, u, v: F.silu(x @ u.T) * (x @ v[:1].T), ["gemm silu", "gemm"]),
-        (lambda x, u, v: torch.sigmoid(x @ u.T) * (x @ v.T), ["gemm", "gemm"]),
-        (up_is_returned, ["gemm", "gemm silu"]),
-        (activation_is_returned, ["gemm silu", "gemm"]),
+        (lambda x, u, v: F.silu(x @ u.T) * (x.flip(0) @ v.T), ["gemm silu", CHAINED]),
+        (lambda x, u, v: F.silu(x @ u.T + v[:, 0]) * (x @ v.T), ["gemm bias silu", CHAINED]),
+        (lambda x, u, v: F.silu(x @ u.T) * (x @ v[:1].T), ["gemm", CHAINED]),
+        (lambda x, u, v: torch.sigmoid(x @ u.T) * (x @ v.T), ["gemm", CHAINED]),
+        (up_is_returned, ["gemm", CHAINED]),
+        (activation_is_returned, ["gemm silu", CHAINED]),
         (interleaved, ["gemm"]),
         (halves_of_rows, ["gemm"]),
         (whole_is_returned, ["gemm"]),

@@ -44,7 +44,7 @@ def test_projections_stay_apart_for_a_reader_that_knows_their_strides(reader, lo
 
 def test_projections_are_joined_for_readers_that_do_not(log):
     check(Heads(lambda q: (q * 0.5).float().sin()).bfloat16(), randn(3, 8, K))
-    assert fused() == ["gemm bias"]
+    assert fused() == ["joined_linear bias"]
 
 
 @pytest.mark.parametrize("reader", ["as_strided", "a custom op"])
