@@ -20,16 +20,16 @@ def _plan(case: Case) -> str:
     if case.vocabulary:
         return f"three products of {case.flops / 3e12:.2f} TFLOP" + ", not timed" * (not case.timed)
     operands = make_operands(case, "meta")
-    x, *rest = map(operands.trained.get, ("x", "weight", "bias", "residual"))
-    call: Operator
+    x, (weight, bias, residual) = (
+        operands.trained["x"],
+        map(operands.trained.get, ("weight", "bias", "residual")),
+    )
+    call: Operator = Softmax(x, -1)
     if case.operator == "rope":
-        call = Rope(x, *operands.fixed.values())
-    elif case.operator == "softmax":
-        call = Softmax(x, -1)
-    else:
-        call = (AddNorm if case.residual else Norm)(
-            x, *rest, EPS, case.operator == "layer_norm", None
-        )
+        call = Rope(x, operands.fixed["cos"], operands.fixed["sin"])
+    elif weight is not None:
+        norm = AddNorm if case.residual else Norm
+        call = norm(x, weight, bias, residual, EPS, bias is not None, None)
     return str(call.plan(local_device()))
 
 

@@ -63,7 +63,7 @@ class Rope(RowCall):
             )
         if cos[-1] % 2 or not (0 < cos[-1] <= x[-1] or cos[-1] == x[-1]):
             raise ValueError(
-                f"cos has {cos[-1]} columns and x has {x[-1]}: pass an even number, from 2 up to x's"
+                f"cos has {cos[-1]} columns and x has {x[-1]}: pass an even number from 2 to x's"
             )
 
     def outputs(self) -> list[Output]:

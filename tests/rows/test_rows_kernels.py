@@ -37,7 +37,7 @@ EMULATED = {
     "ragged rows in a cluster": (lambda x: softmax(x(2, 20001)), "blocks.*in shared memory"),
     "columns": (lambda x: softmax_backward(x(2, 37, 9, dtype=FP32), 1), "read again"),
     "a norm of heads": (lambda x: add_norm(x(3, 2, 5, 72)[:, 1], centred=True), "× 8"),
-    "a norm's gradient": (lambda x: norm_backward(x(19, 776), parameters=FP32), "× 8"),
+    "a norm's gradient": (lambda x: norm_backward(x(19, 776)), "× 8"),
     "rope": (lambda x: rope(x(2, 3, 2, 5, 72)[:, :, 1].transpose(1, 2), 2, 3, 32), "× 8"),
 }
 
@@ -69,7 +69,7 @@ def test_every_width_is_covered_by_one_of_a_few_kernels(make):
         assert lanes * levels <= MAX_THREADS and lanes * levels % 32 == 0 and cluster <= MAX_CLUSTER
         assert not spec.staged or lanes * parts * spec.part_bytes <= MAX_STAGED_BYTES
         specs.add(spec)
-    assert len(specs) <= 12
+    assert len(specs) <= 16
 
 
 def test_only_rows_that_three_strides_cannot_number_are_copied():
@@ -95,6 +95,7 @@ ON_GPU = {
         if width > 1 or make is not norm_backward  # whose dx is then nothing but cancellation
     },
     **{name: make for name, (make, _) in EMULATED.items() if name != "ragged rows in a cluster"},
+    "float32 parameters, backward": lambda x: norm_backward(x(3001, 776), parameters=FP32),
     "many rounds of a cluster": lambda x: norm_backward(x(700, 12288), centred=False),
     "many rounds of long rows": lambda x: norm_backward(x(70, 65544)),
     "float16, with float32 parameters": lambda x: norm(x(70, 1024, dtype=FP16), parameters=FP32),

@@ -133,7 +133,7 @@ def _load(d: Decoder, space: str, shared: str, cut: Cutter, rest: list[str]) -> 
 
 @handles("st.async")
 def store_async(d: Decoder) -> Operation:
-    """A store to a block of the cluster, which lands as a TMA load does and releases as it lands."""
+    """A store to a block of the cluster. It lands as a TMA load does, and is a release."""
     space, type = d.take(SHARED), d.type()
     d.ignore("weak", "v[24]", "mbarrier::complete_tx::bytes")
     target, barrier_address = d.address(d.operands[0]), d.address(d.operands[2])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,9 +28,10 @@ from cutegemm.kernels.rows.spec import (
 from cutegemm.runtime.device import MAX_CLUSTER, Device
 
 THREADS = 128  # of a block, unless one row needs more
+MORE_THREADS = 256  # for long rows, and where each block leaves partial sums
 STAGED_BYTES = 32 * 1024  # of a block, while the cluster can still grow
 MAX_STAGED_BYTES = SM_SHARED_BYTES - 2 * RESERVED_SHARED_BYTES
-KNOBS: dict[str, Any] = {}
+ROPE_HEADS = 4  # for which a thread loads cos and sin once
 
 
 class RowPlan(NamedTuple):
@@ -66,23 +67,15 @@ def plan_rows(kind: Kind, tensors: dict[str, Tensor], device: Device, dim: int =
         }
         return plan_rows(kind, tensors | copies, device, dim)._replace(copied=copied)
     rows, vector = math.prod(sizes), _vector(operands, width)
-    spec = RowSpec(
-        kind,
-        _types(operands),
-        vector,
-        0,
-        1 if len(sizes) <= 1 else MAX_LEADING,
-        knobs=KNOBS.get("spec", ()),
-    )
+    spec = RowSpec(kind, _types(operands), vector, 4, 1 if len(sizes) <= 1 else MAX_LEADING)
     if spec.persistent:
         spec, tiling = _tile_persistent(spec, rows, width, device)
     elif strides[0][-2:-1] == (1,) and width > 1:
         spec, tiling = _tile_columns(spec, rows, width, device)
-    elif vector == 1 and _are_ragged_alike(operands, width) and KNOBS.get("ragged", True):
-        vector = CHUNK_BYTES // operands["x"].itemsize
-        spec, tiling = _tile(replace(spec, vector=vector, ragged=True), rows, width)
     else:
-        spec, tiling = _tile(spec, rows, width)
+        if vector == 1 and _are_ragged_alike(operands, width):
+            spec = replace(spec, vector=CHUNK_BYTES // operands["x"].itemsize, ragged=True)
+        spec, tiling = _tile(spec, rows, width, device)
     padding = MAX_LEADING - len(sizes)
     strides = [(0,) * padding + each for each in strides]
     geometry = Geometry(rows, (*[1] * padding, *sizes, width), tuple(strides), 0, tiling)
@@ -94,16 +87,12 @@ def plan_rope(kind: Kind, operands: dict[str, Tensor], interleaved: bool) -> Row
     (batch, heads, length, width), rotated = operands["x"].shape, operands["cos"].shape[3]
     vector = _vector(operands, math.gcd(width, rotated // 2))
     shared = heads > 1 and operands["cos"].stride(1) == operands["sin"].stride(1) == 0
-    chunks = KNOBS.get("chunks", 4) if shared else 1
     spec = RowSpec(
-        kind, _types(operands), vector, chunks, interleaved=interleaved, knobs=KNOBS.get("spec", ())
+        kind, _types(operands), vector, ROPE_HEADS if shared else 1, interleaved=interleaved
     )
-    threads = KNOBS.get("threads", THREADS)
-    lanes, rows = (
-        min(ceil_div(width, 2 * vector), threads),
-        batch * length * ceil_div(heads, chunks),
-    )
-    levels, parts = threads // lanes, ceil_div(width, 2 * vector * lanes)
+    lanes = min(ceil_div(width, 2 * vector), THREADS)
+    levels, parts = THREADS // lanes, ceil_div(width, 2 * vector * lanes)
+    rows = batch * length * ceil_div(heads, spec.chunks)
     tiling = Tiling(lanes, levels, ceil_div(rows, levels) * parts, parts=parts)
     strides = tuple(x.stride() for x in operands.values())
     return RowPlan(spec, Geometry(rows, (batch, heads, length, width), strides, rotated, tiling))
@@ -150,34 +139,47 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _round_lanes(count: int) -> int:
+def _lanes(spec: RowSpec, width: int) -> int:
+    """Count the threads of a block that has `width` columns of a row at once."""
+    count = max(ceil_div(width, spec.vector * spec.chunks), spec.vector * spec.ragged)
     return _power_of_two(count) if count < WARP else ceil_div(count, WARP) * WARP
 
 
-def _tile(spec: RowSpec, rows: int, width: int) -> tuple[RowSpec, Tiling]:
-    """A row that fits stays in one block's registers."""
-    spec = replace(spec, chunks=KNOBS.get("chunks", 4 if spec.vector > 1 else 16))
-    needed = ceil_div(width, spec.vector * spec.chunks)
-    if needed <= KNOBS.get("most", MAX_THREADS):
-        lanes = max(_round_lanes(needed), spec.vector * spec.ragged)  # a lane for each edge element
-        levels = max(KNOBS.get("threads", THREADS) // lanes, 1)
-        return spec, Tiling(lanes, levels, ceil_div(rows, levels))
+def _tile(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
+    """A row stays in a block's registers if it fits, and else in a cluster's shared memory."""
+    options = [replace(spec, chunks=chunks) for chunks in _chunk_counts(spec)]
+    if fitting := [each for each in options if _lanes(each, width) <= MAX_THREADS]:
+        spec = min(fitting, key=lambda each: each.chunks * _lanes(each, width))
+        lanes = _lanes(spec, width)
+        levels = max(THREADS // lanes, 1)
+        early = "weight" in spec.types and rows * lanes <= device.sms * MAX_THREADS
+        return replace(spec, early=early), Tiling(lanes, levels, ceil_div(rows, levels))
+    spec, needed = options[0], _lanes(options[0], width)
     size = needed * spec.part_bytes
-    cluster = min(_power_of_two(ceil_div(size, KNOBS.get("staged", STAGED_BYTES))), MAX_CLUSTER)
-    threads = KNOBS.get("threads", 256 if size <= 2 * STAGED_BYTES * cluster else MAX_THREADS)
+    cluster = min(_power_of_two(ceil_div(size, STAGED_BYTES)), MAX_CLUSTER)
+    threads = MORE_THREADS if size <= 2 * STAGED_BYTES * cluster else MAX_THREADS
     parts = ceil_div(needed, cluster * threads)
-    lanes = max(_round_lanes(ceil_div(needed, cluster * parts)), 2 * WARP)
-    staged = parts * lanes * spec.part_bytes <= KNOBS.get("most_staged", MAX_STAGED_BYTES)
+    lanes = _lanes(spec, ceil_div(width, cluster * parts))
+    staged = parts * lanes * spec.part_bytes <= MAX_STAGED_BYTES
     spec = replace(spec, clustered=True, long=True, staged=staged)
     return spec, Tiling(lanes, 1, rows, cluster, parts)
 
 
+def _chunk_counts(spec: RowSpec) -> tuple[int, ...]:
+    """List the chunks that a thread can hold with no spill. Three suit widths such as 768."""
+    if spec.vector == 1:
+        return (8,)
+    is_wider = any(spec.types.get(name) == "float32" != spec.types["x"] for name in PARAMETERS)
+    is_unaligned = spec.ragged and any(name in spec.types for name in PARAMETERS)
+    return (2,) if is_wider or is_unaligned or "residual" in spec.types else (4, 3)
+
+
 def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
-    """Where neighbours in memory belong to different rows, few lanes make a warp's loads whole."""
-    spec = replace(spec, chunks=8, long=True)
-    lanes = _round_lanes(
-        min(ceil_div(device.sms * MAX_THREADS, rows), ceil_div(width, spec.chunks), MAX_THREADS)
-    )
+    """A row gets the lanes that fill the GPU, while a block's rows still span a sector."""
+    spec = replace(spec, chunks=16 if spec.kind == "softmax" else 4, long=True, columns=True)
+    filling = min(ceil_div(device.sms * spec.resident_threads, rows), WARP)
+    wanted = max(filling, MAX_THREADS // _power_of_two(rows))
+    lanes = _power_of_two(min(wanted, ceil_div(width, spec.chunks)))
     levels, parts = MAX_THREADS // lanes, ceil_div(width, lanes * spec.chunks)
     return spec, Tiling(lanes, levels, ceil_div(rows, levels), 1, parts)
 
@@ -186,15 +188,12 @@ def _tile_persistent(
     spec: RowSpec, rows: int, width: int, device: Device
 ) -> tuple[RowSpec, Tiling]:
     """A thread keeps the same columns in every row, and their sums in its registers."""
-    chunks = KNOBS.get("chunks", 16 // spec.vector if spec.vector > 1 else 4)
-    needed = ceil_div(width, spec.vector * chunks)
-    most, resident = KNOBS.get("most", MAX_THREADS), KNOBS.get("resident", MAX_THREADS)
-    cluster = min(_power_of_two(ceil_div(needed, most)), MAX_CLUSTER)
-    parts = ceil_div(needed, cluster * most)
-    lanes = _round_lanes(ceil_div(needed, cluster * parts))
-    levels = max(KNOBS.get("threads", 256) // lanes, 1)
-    clusters = min(
-        device.clusters[cluster - 1] * (resident // (lanes * levels)), ceil_div(rows, levels)
-    )
-    spec = replace(spec, chunks=chunks, clustered=cluster > 1, long=parts > 1)
-    return spec, Tiling(lanes, levels, clusters, cluster, parts)
+    spec = replace(spec, chunks=2 if spec.vector > 1 else 4)
+    needed = _lanes(spec, width)
+    cluster = min(_power_of_two(ceil_div(needed, MAX_THREADS)), MAX_CLUSTER)
+    parts = ceil_div(needed, cluster * MAX_THREADS)
+    lanes = _lanes(spec, ceil_div(width, cluster * parts))
+    levels = max(MORE_THREADS // lanes, 1)
+    resident = device.clusters[cluster - 1] * (spec.resident_threads // (lanes * levels))
+    tiling = Tiling(lanes, levels, min(resident, ceil_div(rows, levels)), cluster, parts)
+    return replace(spec, clustered=cluster > 1, long=parts > 1), tiling

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cutegemm.kernels.parts.hardware import ITEM_BYTES
 
@@ -36,11 +36,9 @@ class RowSpec:
     long: bool = False  # whether a row goes through the registers in several parts
     staged: bool = False  # whether those wait in shared memory, or are read again for each pass
     ragged: bool = False  # whether rows start and end within chunks, and alike in every operand
+    columns: bool = False  # whether neighbouring threads take neighbouring rows, as memory has them
+    early: bool = False  # whether a norm's few rows load the parameters beside x, for less latency
     interleaved: bool = False  # whether `rope` pairs neighbours
-    knobs: tuple = ()
-
-    def knob(self, name: str, default: Any) -> Any:
-        return dict(self.knobs).get(name, default)
 
     def host_function(self) -> tuple[Callable, tuple]:
         from cutegemm.kernels.rows.device.kernel import host_function
@@ -70,6 +68,12 @@ class RowSpec:
     def persistent(self) -> bool:
         """Whether a block takes many rows, as it must to sum the parameters' gradients."""
         return self.kind.endswith("norm_backward")
+
+    @property
+    def resident_threads(self) -> int:
+        """How many fit an SM, which limits each to 64 registers or to 128."""
+        roomy = self.early or self.columns or self.kind.endswith(("backward", "rope"))
+        return MAX_THREADS if roomy else 2 * MAX_THREADS
 
 
 class Tiling(NamedTuple):

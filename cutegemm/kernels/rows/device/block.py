@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.cutlass_dsl import LoopUnroll
 
+from cutegemm.kernels.parts.reductions import thread_index
 from cutegemm.kernels.rows.spec import CHUNK_BYTES, Geometry, RowSpec, Tiling
 
 EXCHANGE_BYTES = 1024  # at the start of shared memory, for the reductions
@@ -24,10 +25,11 @@ class Block:
         self.partials, self.eps, self.width = partials, eps, geometry.sizes[-1]
         self.addresses = dict(zip(spec.types, addresses, strict=True))
         self.strides = dict(zip(spec.types, geometry.strides, strict=True))
-        self.lane, self.level, _ = cute.arch.thread_idx()
-        self.index, rank, _ = cute.arch.block_idx()  # of the cluster, and within it
-        self.rank, self.cluster = (rank, self.tiling.cluster) if spec.clustered else (0, 1)
-        self.thread = self.level * self.tiling.lanes + self.lane
+        (x, y, _), (index, rank, _) = cute.arch.thread_idx(), cute.arch.block_idx()
+        self.lane, self.level = (y, x) if spec.columns else (x, y)
+        self.thread, self.index = thread_index(), index  # the index is the cluster's
+        self.rank: Int32 | int = rank if spec.clustered else 0
+        self.cluster = self.tiling.cluster if spec.clustered else 1
 
     def shared(self, dtype: Any, byte: Int32 | int, count: int = 1) -> cute.Tensor:
         """View `count` elements of shared memory, which start on a multiple of their joint size."""
@@ -37,16 +39,18 @@ class Block:
         return cute.make_tensor(pointer, count)
 
     def begin(self) -> None:
-        """All before this call overlaps the end of the previous kernel, and touches no tensor."""
-        cute.arch.griddepcontrol_wait()  # that kernel may still write our inputs, or use our outputs
+        """All before this call overlaps the end of the previous kernel, and at most prefetches."""
+        cute.arch.griddepcontrol_wait()  # that kernel may still write inputs, or use our outputs
         # Only now: the next kernel may assume that all but this one have ended when it starts.
         cute.arch.griddepcontrol_launch_dependents()
 
 
 def shared_bytes(spec: RowSpec, tiling: Tiling) -> Int32:
-    """After the exchange come a long row's parts, or the sums of the parameters' gradients."""
-    sums = 0 if spec.long else len(spec.sums) * spec.chunks * spec.vector * 4
-    each = tiling.parts * spec.part_bytes if spec.staged else sums
+    """After the exchange come each thread's parts, its slots for reductions, or its column sums."""
+    if spec.long:
+        each = tiling.parts * spec.part_bytes if spec.staged else 2 * 4 * spec.columns
+    else:
+        each = len(spec.sums) * spec.chunks * spec.vector * 4
     return EXCHANGE_BYTES + tiling.lanes * tiling.levels * each
 
 

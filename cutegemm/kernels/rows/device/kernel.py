@@ -34,12 +34,12 @@ def host_function(spec: RowSpec) -> tuple[Callable, tuple]:
         row_kernel(spec, addresses, partials, eps, geometry).launch(
             grid=(tiling.clusters, tiling.cluster, 1),
             cluster=(1, tiling.cluster, 1) if spec.clustered else None,
-            block=(tiling.lanes, tiling.levels, 1),
-            max_number_threads=(spec.knob("bound", MAX_THREADS), 1, 1),
-            min_blocks_per_mp=spec.knob("blocks", 2 if spec.kind == "softmax" else 1),
+            block=(*(tiling.lanes, tiling.levels)[:: -1 if spec.columns else 1], 1),
+            max_number_threads=(MAX_THREADS, 1, 1),
+            min_blocks_per_mp=spec.resident_threads // MAX_THREADS,
             smem=shared_bytes(spec, tiling),
             # With the GEMM's carveout, the two can share an SM while one ends and the other begins.
-            preferred_smem_carveout=spec.knob("carveout", 100),
+            preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,
         )

@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm, and their gradients. LayerNorm is RMSNorm of a row less its mean."""
 
 import cutlass.cute as cute
-from cutlass import Float32, Int64
+from cutlass import Boolean, Float32, Int64
 
 from cutegemm.kernels.parts.narrowing import round_to, scale_of
 from cutegemm.kernels.rows.device.block import Block, loop, select, when
@@ -12,13 +12,11 @@ from cutegemm.kernels.rows.device.sums import ColumnSums
 
 def forward(block: Block) -> None:
     types, row, reducer = block.spec.types, Row(block, Row.first_index(block)), Reducer(block)
-    dtype, share = types.get("sum", types["x"]), 1.0 / Float32(block.width)
-    if block.spec.knob("prefetch", True):
-        when(block.index == 0, _prefetch_parameters, row)
+    dtype, share = types.get("sum", types["x"]), cute.arch.rcp_approx(Float32(block.width))
+    if block.spec.early:  # in a model they come from memory, and x from L2
+        when(block.index == 0, row.prefetch, "weight", "bias")
     block.begin()
-    row.fetch("x", "residual")
-    if block.spec.knob("early", False):
-        row.fetch("weight", "bias")
+    row.fetch("x", "residual", *("weight", "bias") * block.spec.early)
     reducer.await_setup()
 
     def rounded(values: cute.TensorSSA) -> cute.TensorSSA:
@@ -34,7 +32,7 @@ def forward(block: Block) -> None:
     centred = _centre(row, reducer, summed, dtype)
     (squares,) = row.reduce(reducer, SUM, lambda part: centred(part) * centred(part))
     rstd = cute.math.rsqrt(squares * share + block.eps)
-    if not block.spec.knob("early", False):
+    if not block.spec.early:  # until now they would only have taken registers
         row.fetch("weight", "bias")
 
     def normalised(part: Part) -> cute.TensorSSA:
@@ -58,39 +56,21 @@ def forward(block: Block) -> None:
 def backward(block: Block) -> None:
     """The statistics are computed again, which costs no traffic. Each block takes many rows."""
     reducer, sums = Reducer(block), ColumnSums(block)
-    first, step = Row.first_index(block), Int64(block.tiling.clusters) * block.tiling.levels
-    ahead = Row(block, first)
+    first, step = (Int64(x) * block.tiling.levels for x in (block.index, block.tiling.clusters))
     block.begin()
-    mode = block.spec.knob("ahead", "registers")
-    names = ("x", "grad", "grad_sum") if mode == "all" else ("x", "grad")
-    if mode in ("registers", "all"):
-        ahead.fetch(*names)
     reducer.await_setup()
     # All levels make the same number of rounds, since they meet at the block's barrier.
-    for top in loop(first - block.level, block.geometry.rows, step):
-        row, following = Row(block, top + block.level), Row(block, top + block.level + step)
-        row.held |= ahead.held
-        row.fetch(*(x for x in ("x", "grad", "weight", "grad_sum") if x not in row.held))
-        if mode in ("registers", "all"):
-            following.fetch(*names)
-        elif mode == "l2":
-            part = Part(following, 0)
-            for name in ("x", "grad", "grad_sum"):
-                for i in range(block.spec.chunks * (name in block.spec.types)):
-                    when(
-                        part.inside(i),
-                        cute.arch.prefetch,
-                        part.chunk(name, i).iterator.llvm_ptr,
-                        cache_level="L2",
-                    )
-        _differentiate(row, reducer, sums, is_first=top < step)
-        for name, registers in following.held.items():
-            ahead.held[name].store(registers.load())
+    for top in loop(first, block.geometry.rows, step):
+        row, following = (Row(block, top + block.level + i * step) for i in range(2))
+        row.fetch("x", "grad", "weight", "grad_sum")
+        # The registers cannot hold the next row too, so it waits in L2.
+        when(following.inside, following.prefetch, "x", "grad", "grad_sum")
+        _differentiate(row, reducer, sums, is_first=top == first)
     sums.finish()
 
 
-def _differentiate(row: Row, reducer: Reducer, sums: ColumnSums, is_first: bool) -> None:
-    types, share = row.spec.types, 1.0 / Float32(row.block.width)
+def _differentiate(row: Row, reducer: Reducer, sums: ColumnSums, is_first: Boolean) -> None:
+    types, share = row.spec.types, cute.arch.rcp_approx(Float32(row.block.width))
     centred = _centre(row, reducer, lambda part: part["x"], types["x"])
 
     def weighted(part: Part) -> cute.TensorSSA:
@@ -104,10 +84,10 @@ def _differentiate(row: Row, reducer: Reducer, sums: ColumnSums, is_first: bool)
     slope = covariance * rstd
     for part in row.parts():
         normalised = centred(part) * rstd
+        sums.add(part, is_first, grad_weight=part["grad"] * normalised, grad_bias=part["grad"])
         values = weighted(part) - normalised * slope
         values = (values - means[0] if means else values) * rstd
         part.store("out", values + part["grad_sum"] if "grad_sum" in types else values)
-        sums.add(part, is_first, grad_weight=part["grad"] * normalised, grad_bias=part["grad"])
 
 
 def _centre(row: Row, reducer: Reducer, term: Term, dtype: str) -> Term:
@@ -115,16 +95,11 @@ def _centre(row: Row, reducer: Reducer, term: Term, dtype: str) -> Term:
     if not row.spec.kind.startswith("layer"):
         return term
     width = Float32(row.block.width)
-    mean = row.reduce(reducer, SUM, term)[0] / width
+    (total,), share = row.reduce(reducer, SUM, term), cute.arch.rcp_approx(width)
+    estimate = cute.math.fma(total, share, Float32(0.0))  # a product could be fused, unrounded
     if dtype == "float32":  # whose sum is rounded, which shows beside a small deviation
-        mean += row.reduce(reducer, SUM, lambda part: term(part) - mean)[0] / width
+        (remainder,) = row.reduce(reducer, SUM, lambda part: term(part) - estimate)
+    else:
+        remainder = cute.math.fma(estimate, -width, total)
+    mean = cute.math.fma(remainder, share, estimate)
     return lambda part: term(part) - mean
-
-
-def _prefetch_parameters(row: Row) -> None:
-    """In a model they come from memory, and x from L2. A prefetch may precede a write."""
-    part = Part(row, 0)
-    for name in ("weight", "bias"):
-        for i in range(row.spec.chunks * (name in row.spec.types)):
-            address = part.chunk(name, i).iterator.llvm_ptr
-            when(part.inside(i), cute.arch.prefetch, address, cache_level="L2")

@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from cutegemm.kernels.parts.hardware import WARP
-from cutegemm.kernels.rows.device.block import Block, select, when, zeros
+from cutegemm.kernels.rows.device.block import EXCHANGE_BYTES, Block, loop, select, when, zeros
 from cutegemm.kernels.rows.spec import MAX_THREADS
 from cutegemm.runtime.device import MAX_CLUSTER
 
@@ -54,15 +54,33 @@ class Reducer:
 
     def reduce(self, operation: Operation, values: cute.Tensor) -> None:
         """Replace each of the values by its reduction. The whole cluster calls this."""
-        lanes = self.block.tiling.lanes
+        block = self.block
+        if block.spec.columns:
+            self._down_columns(operation, values)
+        else:
+            self._within_warp(operation, values)
+            when(block.tiling.lanes > WARP, self._across_warps, operation, values)
+        if block.spec.clustered:
+            when(block.cluster > 1, self._across_blocks, operation, values)
+        self.count[0] += 1
+
+    def _down_columns(self, operation: Operation, values: cute.Tensor) -> None:
+        """A row's lanes are in different warps, so each has a slot. There is only one value."""
+        block, (lanes, levels) = self.block, self.block.tiling[:2]
+        start = EXCHANGE_BYTES + 4 * (self.count[0] & 1) * lanes * levels
+        block.shared(Float32, start + 4 * block.thread)[0] = values[0]
+        cute.arch.sync_threads()  # no lane reads another's value before it is written
+        values[0] = Float32(operation.identity)
+        for thread in loop(block.level, lanes * levels, levels):
+            values[0] = operation.combine(values[0], block.shared(Float32, start + 4 * thread)[0])
+
+    def _within_warp(self, operation: Operation, values: cute.Tensor) -> None:
         for i in range(cute.size(values)):
             for distance in (16, 8, 4, 2, 1):
-                other = cute.arch.shuffle_sync_bfly(values[i], distance)
-                values[i] = select(distance < lanes, operation.combine(values[i], other), values[i])
-        when(lanes > WARP, self._across_warps, operation, values)
-        if self.block.spec.clustered:
-            when(self.block.cluster > 1, self._across_blocks, operation, values)
-        self.count[0] += 1
+                both = operation.combine(
+                    values[i], cute.arch.shuffle_sync_bfly(values[i], distance)
+                )
+                values[i] = select(distance < self.block.tiling.lanes, both, values[i])
 
     def _across_warps(self, operation: Operation, values: cute.Tensor) -> None:
         block, warps = self.block, self.block.tiling.lanes >> 5
@@ -72,7 +90,7 @@ class Reducer:
         self._gather(operation, values, block.level * warps, warps, MAX_WARPS)
 
     def _across_blocks(self, operation: Operation, values: cute.Tensor) -> None:
-        """Thread r sends to block r. A cluster barrier would also wait for earlier global stores."""
+        """Thread r sends to block r. A cluster barrier would also wait for global stores."""
         block, expected = self.block, self.block.cluster * (4 * cute.size(values))
         when(block.thread == 0, cute.arch.mbarrier_arrive_and_expect_tx, self._barrier(), expected)
         for i in range(cute.size(values)):

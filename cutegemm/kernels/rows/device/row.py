@@ -6,12 +6,12 @@ where each thread reads only what it has put there, or are read again if they do
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint64
-from cutlass.cute.nvgpu import CacheEvictionPriority
 
 from cutegemm.kernels.parts.hardware import ITEM_BYTES
 from cutegemm.kernels.parts.memory import DTYPES
@@ -91,6 +91,14 @@ class Row:
             cute.arch.cp_async_commit_group()
             cute.arch.cp_async_wait_group(0)  # the thread reads no chunk of its own before it lands
 
+    def prefetch(self, *names: str) -> None:
+        """Ask L2 for the first part of those of these operands that the kernel has."""
+        part = Part(self, 0)
+        for name, i in itertools.product(names, range(part.chunks)):
+            if name in part.types:
+                address = part.chunk(name, i).iterator.llvm_ptr
+                when(part.inside(i), cute.arch.prefetch, address, cache_level="L2")
+
     def reduce(self, reducer: Reducer, operation: Operation, *terms: Term) -> list[Float32]:
         """Reduce each term over the whole row."""
         totals = zeros(len(terms), Float32)
@@ -113,9 +121,11 @@ class Part:
         block, self.vector, self.chunks = row.block, row.spec.vector, row.spec.chunks
         self.row, self.types, self.index, self.held = row, row.spec.types, index, row.held
         self.step = block.tiling.lanes * self.vector  # the columns from one chunk to the next
-        before = Int64(index * block.cluster + block.rank) * (self.chunks * self.step)
+        self.integer = Int64 if row.spec.long else Int32  # that is enough for a column
+        before = self.integer(index * block.cluster + block.rank) * (self.chunks * self.step)
         self.first = before + block.lane * self.vector
-        self._left = Int32(cutlass.min(row.width - self.first, FAR)) * Int32(row.inside)
+        left = cutlass.min(self.integer(row.width) - self.first, FAR)
+        self._left = Int32(left) * Int32(row.inside)
 
     def __getitem__(self, name: str) -> cute.TensorSSA:
         """Return an operand's values in float32, as (vector, chunks). Past the end they are 0."""
@@ -126,24 +136,22 @@ class Part:
     def inside(self, i: int) -> Boolean:
         return i * self.step < self._left
 
-    def column(self, i: int) -> Int64:
-        return self.first + i * Int64(self.step)
+    def column(self, i: int) -> Int32 | Int64:
+        return self.first + i * self.integer(self.step)
 
     def chunk(self, name: str, i: int) -> cute.Tensor:
         spec, dtype = self.row.spec, self.types[name]
         stride = ITEM_BYTES[dtype] * (self.row.block.strides[name][-1] if spec.vector == 1 else 1)
-        address = self.row.starts[name] + self.column(i) * stride
+        address = self.row.starts[name] + Int64(self.column(i)) * stride
         return chunk_at(address, dtype, self.vector, not (spec.ragged and name in PARAMETERS))
 
     def registers(self, name: str) -> cute.Tensor:
         return zeros((self.vector, self.chunks), DTYPES[self.types[name]])
 
     def load(self, name: str) -> cute.Tensor:
-        registers, hint = self.registers(name), {}
-        if self.row.spec.knob("stream", False) and name not in PARAMETERS and self.vector > 1:
-            hint = {"l1c_evict_priority": CacheEvictionPriority.NO_ALLOCATE}
+        registers = self.registers(name)
         for i in range(self.chunks):
-            when(self.inside(i), cute.autovec_copy, self.chunk(name, i), registers[None, i], **hint)
+            when(self.inside(i), cute.autovec_copy, self.chunk(name, i), registers[None, i])
         return registers
 
     def store(self, name: str, values: cute.TensorSSA) -> None:
@@ -153,7 +161,7 @@ class Part:
 
 
 class Edges(Part):
-    """The elements before a ragged row's first whole chunk and after its last: one of each a lane."""
+    """The elements before a ragged row's first whole chunk, and after its last: two a lane."""
 
     def __init__(self, row: Row) -> None:
         self.row, self.types, self.held, self.vector, self.chunks = row, row.spec.types, {}, 1, 2

@@ -84,7 +84,7 @@ def launch_totals(
         grid=(Int32(ceil_div(width, COLUMNS)), len(spec.sums), 1),
         block=(COLUMNS, SLICES, 1),
         min_blocks_per_mp=4,
-        preferred_smem_carveout=spec.knob("carveout", 100),
+        preferred_smem_carveout=100,
         stream=stream,
         use_pdl=True,
     )
