@@ -6,9 +6,11 @@ Importing it registers `torch.ops.cutegemm`. The DSL is imported when a kernel i
 from cutegemm.backend import compile_report, register_backend
 from cutegemm.nn import restore_linears, swap_linears
 from cutegemm.ops.attention import attention, warm_up_attention
+from cutegemm.ops.cross_entropy import linear_cross_entropy
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
 from cutegemm.ops.grouped_gemm import grouped_gemm
+from cutegemm.ops.mlp import mlp
 from cutegemm.ops.norms import layer_norm, rms_norm
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.rope import rope
@@ -25,6 +27,8 @@ __all__ = [
     "grouped_gemm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
+    "mlp",
     "quantize",
     "restore_linears",
     "rms_norm",

@@ -58,10 +58,17 @@ class AttentionCall(Operator):
         problem = self.problem()
         return Plans(choose_plan(problem, x, device) for x in self.passes(problem.signature))
 
+    def kernels(self, device: Device) -> list:
+        return [plan.spec for plan in self.plan(device)]
+
     def launcher(self, plan: Plans, **substitutes: Any) -> Launcher:
         fields = (field.name for field in self.parameters())
         names = [None if getattr(self, x) is None else _kernels_name(x) for x in fields]
         return Launcher(plan, [*names, *self.written[: len(self.outputs())]], **substitutes)
+
+    def extents(self) -> tuple:
+        """Those of one head's scores."""
+        return self.q.shape[2], *self.k.shape[2:]
 
     def count_scores(self) -> int:
         """The host does not know packed sequences' lengths, and takes them to be equal."""

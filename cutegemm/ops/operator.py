@@ -40,8 +40,9 @@ class Operator:
     layout, a float only by whether it is zero, and anything else by its value.
     """
 
-    name: ClassVar[str]  # of the custom op
-    results: ClassVar[int] = 1
+    name: ClassVar[Any]  # of the custom op, or None for a step that only other operators take
+    results: ClassVar[Any] = 1  # how many, or None for a list whose length depends on the call
+    composite: ClassVar[bool] = False  # whether `reference` calls other operators, on any device
     has_out: ClassVar[bool] = False  # whether there is an op `name`_out
     saved_outputs: ClassVar[int] = 0  # if any, there is an op `name`_keeping that also returns them
     any_layout: ClassVar[bool] = False  # whether Inductor may choose the arguments' strides
@@ -69,7 +70,15 @@ class Operator:
         """Plan a call whose results are not empty, without launching it. Meta tensors will do."""
         raise NotImplementedError
 
+    def kernels(self, device: Device) -> list:
+        """List the specs that a call whose results are not empty has to compile."""
+        return [self.plan(device).spec]
+
     def launcher(self, plan: Any) -> Launch:
+        raise NotImplementedError
+
+    def extents(self) -> tuple:
+        """Return the sizes by which the backend's report names a call of matrices: M, N and K."""
         raise NotImplementedError
 
     def flops(self) -> int:
@@ -98,9 +107,12 @@ class Operator:
 
     def run(self, launch: Launch, outs: list[Tensor], stream: int) -> None:
         """Launch this call by a plan of the caller's own, as the tuner and the emulator do."""
-        arguments = [getattr(self, field.name) for field in self.parameters()]
+        arguments = self.arguments()
         values = [x.data_ptr() if isinstance(x, Tensor) else x for x in (*arguments, *outs)]
         launch(arguments, values, stream)
+
+    def arguments(self) -> tuple:
+        return tuple(getattr(self, field.name) for field in self.parameters())
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Yield each tensor that is passed or required, by its field's name. `out` comes last."""
