@@ -68,6 +68,7 @@ def test_every_width_is_covered_by_one_of_a_few_kernels(make):
         assert lanes * cluster * parts * spec.chunks * spec.vector >= width
         assert lanes * levels <= MAX_THREADS and lanes * levels % 32 == 0 and cluster <= MAX_CLUSTER
         assert not spec.staged or lanes * parts * spec.part_bytes <= MAX_STAGED_BYTES
+        assert cluster == 1 or lanes > 32  # the block's barrier also guards the cluster's slots
         specs.add(spec)
     assert len(specs) <= 16
 
@@ -100,6 +101,7 @@ ON_GPU = {
     "many rounds of long rows": lambda x: norm_backward(x(70, 65544)),
     "float16, with float32 parameters": lambda x: norm(x(70, 1024, dtype=FP16), parameters=FP32),
     "float32 beside bfloat16": lambda x: norm(x(9, 40000), residual=x(9, 40000, dtype=FP32)),
+    "bfloat16 beside float32": lambda x: norm(x(9, 40000, dtype=FP32), residual=x(9, 40000)),
     "a mean of 1000": lambda x: norm(x(70, 4096, dtype=FP16) + 1000, parameters=FP32),
     "a mean of 1000, backward": lambda x: norm_backward(x(70, 4096, dtype=FP16) + 1000),
     "logits near -60000": lambda x: softmax(x(70, 1024, dtype=FP32) - 60000),

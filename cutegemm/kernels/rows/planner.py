@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from cutegemm.kernels.parts.hardware import (
@@ -19,7 +18,6 @@ from cutegemm.kernels.rows.spec import (
     MAX_LEADING,
     MAX_THREADS,
     PARAMETERS,
-    STREAMED,
     Geometry,
     Kind,
     RowSpec,
@@ -56,20 +54,14 @@ def plan_rows(kind: Kind, tensors: dict[str, Tensor], device: Device, dim: int =
     *leading, width = operands["x"].shape
     sizes, strides = _fold(leading, operands)
     if len(sizes) > MAX_LEADING:
-        copied = tuple(
-            name
-            for name in (*STREAMED, "grad_sum")
-            if name in tensors and not tensors[name].is_contiguous()
-        )
-        copies = {
-            name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta")
-            for name in copied
-        }
-        return plan_rows(kind, tensors | copies, device, dim)._replace(copied=copied)
+        strided = {name: x for name, x in tensors.items() if not x.is_contiguous()}
+        strided.pop("out", None)  # whose 8-bit rows may be padded
+        copies = {name: x.new_empty(x.shape, device="meta") for name, x in strided.items()}
+        return plan_rows(kind, tensors | copies, device, dim)._replace(copied=tuple(copies))
     rows, vector = math.prod(sizes), _vector(operands, width)
-    spec = RowSpec(kind, _types(operands), vector, 4, 1 if len(sizes) <= 1 else MAX_LEADING)
+    spec = RowSpec(kind, _types(operands), vector, leading=1 if len(sizes) <= 1 else MAX_LEADING)
     if spec.persistent:
-        spec, tiling = _tile_persistent(spec, rows, width, device)
+        spec, tiling = _tile_backward(spec, rows, width, device)
     elif strides[0][-2:-1] == (1,) and width > 1:
         spec, tiling = _tile_columns(spec, rows, width, device)
     else:
@@ -87,12 +79,11 @@ def plan_rope(kind: Kind, operands: dict[str, Tensor], interleaved: bool) -> Row
     (batch, heads, length, width), rotated = operands["x"].shape, operands["cos"].shape[3]
     vector = _vector(operands, math.gcd(width, rotated // 2))
     shared = heads > 1 and operands["cos"].stride(1) == operands["sin"].stride(1) == 0
-    spec = RowSpec(
-        kind, _types(operands), vector, ROPE_HEADS if shared else 1, interleaved=interleaved
-    )
+    chunks = ROPE_HEADS if shared else 1
+    spec = RowSpec(kind, _types(operands), vector, chunks, interleaved=interleaved)
     lanes = min(ceil_div(width, 2 * vector), THREADS)
     levels, parts = THREADS // lanes, ceil_div(width, 2 * vector * lanes)
-    rows = batch * length * ceil_div(heads, spec.chunks)
+    rows = batch * length * ceil_div(heads, chunks)
     tiling = Tiling(lanes, levels, ceil_div(rows, levels) * parts, parts=parts)
     strides = tuple(x.stride() for x in operands.values())
     return RowPlan(spec, Geometry(rows, (batch, heads, length, width), strides, rotated, tiling))
@@ -169,9 +160,9 @@ def _chunk_counts(spec: RowSpec) -> tuple[int, ...]:
     """List the chunks that a thread can hold with no spill. Three suit widths such as 768."""
     if spec.vector == 1:
         return (8,)
-    is_wider = any(spec.types.get(name) == "float32" != spec.types["x"] for name in PARAMETERS)
-    is_unaligned = spec.ragged and any(name in spec.types for name in PARAMETERS)
-    return (2,) if is_wider or is_unaligned or "residual" in spec.types else (4, 3)
+    parameters = {dtype for name, dtype in spec.operands if name in PARAMETERS}
+    is_wider = "float32" in parameters and spec.types["x"] != "float32"
+    return (2,) if is_wider or (parameters and spec.ragged) or "residual" in spec.types else (4, 3)
 
 
 def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
@@ -184,9 +175,7 @@ def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple
     return spec, Tiling(lanes, levels, ceil_div(rows, levels), 1, parts)
 
 
-def _tile_persistent(
-    spec: RowSpec, rows: int, width: int, device: Device
-) -> tuple[RowSpec, Tiling]:
+def _tile_backward(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
     """A thread keeps the same columns in every row, and their sums in its registers."""
     spec = replace(spec, chunks=2 if spec.vector > 1 else 4)
     needed = _lanes(spec, width)

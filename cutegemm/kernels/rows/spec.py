@@ -30,7 +30,7 @@ class RowSpec:
     kind: Kind
     operands: tuple[tuple[str, str], ...]  # each one's name and type, x first
     vector: int  # adjacent elements in a chunk: CHUNK_BYTES of x, or 1 if any operand is unaligned
-    chunks: int  # that a thread has in flight
+    chunks: int = 1  # that a thread has in flight
     leading: int = MAX_LEADING  # or 1, if one stride leads from each row to the next
     clustered: bool = False  # whether several blocks may share a row
     long: bool = False  # whether a row goes through the registers in several parts

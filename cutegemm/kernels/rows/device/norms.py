@@ -41,9 +41,7 @@ def forward(block: Block) -> None:
         return values + part["bias"] if "bias" in types else values
 
     if "scales" in types:
-        (peak,) = row.reduce(
-            reducer, MAXIMUM, lambda part: cute.math.absf(rounded(normalised(part)))
-        )
+        (peak,) = row.reduce(reducer, MAXIMUM, lambda p: cute.math.absf(rounded(normalised(p))))
         scale = scale_of(peak, types["out"])
         is_first = row.inside & (block.lane == 0) & (block.rank == 0)
         when(is_first, chunk_at(row.starts["scales"], "float32", 1).fill, scale)
@@ -96,7 +94,7 @@ def _centre(row: Row, reducer: Reducer, term: Term, dtype: str) -> Term:
         return term
     width = Float32(row.block.width)
     (total,), share = row.reduce(reducer, SUM, term), cute.arch.rcp_approx(width)
-    estimate = cute.math.fma(total, share, Float32(0.0))  # a product could be fused, unrounded
+    estimate = cute.math.fma(total, share, Float32(0.0))  # rounded, and never fused into a sum
     if dtype == "float32":  # whose sum is rounded, which shows beside a small deviation
         (remainder,) = row.reduce(reducer, SUM, lambda part: term(part) - estimate)
     else:

@@ -17,6 +17,7 @@ from cutegemm.kernels.rows.device.row import chunk_at, split, widen
 def rotate(block: Block) -> None:
     spec, tiling, rotated = block.spec, block.tiling, block.geometry.rotated
     (batches, heads, length, width), vector = block.geometry.sizes, spec.vector
+    transposed = spec.kind == "rope_backward"
     index, parts = Uint32(block.index), Uint32(tiling.parts)
     row = Int64(index // parts) * tiling.levels + block.level
     batch, token, group = split(row, (batches, length, ceil_div(heads, spec.chunks)))
@@ -52,11 +53,9 @@ def rotate(block: Block) -> None:
         x, turned = widen(registers), cute.make_rmem_tensor((vector, 2), Float32)
         for j in range(2 * vector):
             other = j ^ (1 if spec.interleaved else vector)
-            # The first of a pair subtracts, unless the rotation is transposed.
-            minuend, factor = (
-                (j < other, sin[j]) if spec.kind == "rope" else (j > other, sin[other])
-            )
-            turned[j] = x[j] * cos[j] + x[other] * (-factor if minuend else factor)
+            first_of_pair = j < other  # it subtracts, unless the rotation is transposed
+            factor, subtracts = sin[other if transposed else j], first_of_pair != transposed
+            turned[j] = x[j] * cos[j] + x[other] * (-factor if subtracts else factor)
         registers.store(turned.load().to(registers.element_type))
 
     for i, registers in enumerate(held):

@@ -179,7 +179,8 @@ class StagedPart(Part):
     """A part whose streamed operands wait in shared memory, in units of 16 bytes."""
 
     def stage(self, names: list[str]) -> None:
-        if self.vector == 1:  # cp.async cannot move two bytes
+        """Copy by cp.async, or through the registers if a chunk is less than a unit."""
+        if any(self.vector * ITEM_BYTES[self.types[name]] < CHUNK_BYTES for name in names):
             for name, registers in [(name, Part.load(self, name)) for name in names]:
                 for unit, place in zip(_units(registers), self._places(name), strict=True):
                     cute.autovec_copy(unit, place)

@@ -8,8 +8,9 @@ import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
+from cutlass.memory import SmemAllocator
 
-from cutegemm.kernels.parts.hardware import WARP, ceil_div
+from cutegemm.kernels.parts.hardware import ceil_div
 from cutegemm.kernels.parts.memory import DTYPES, at
 from cutegemm.kernels.rows.device.block import EXCHANGE_BYTES, Block, loop, when, zeros
 from cutegemm.kernels.rows.device.row import Part, chunk_at
@@ -17,6 +18,7 @@ from cutegemm.kernels.rows.spec import Geometry, RowSpec
 
 COLUMNS = 8  # of a block of the second kernel: a sector
 SLICES = 32  # of the partial sums, each with its own threads
+IN_FLIGHT = 12  # loads of a thread
 
 
 class ColumnSums:
@@ -64,10 +66,8 @@ class ColumnSums:
                 cute.autovec_copy(total, self._partials(k, first + column, vector))
 
     def _partials(self, k: int, column: Int64, count: int) -> cute.Tensor:
-        row = Int64(k * self.block.tiling.clusters + self.block.index)
-        return chunk_at(
-            self.block.partials + 4 * (row * self.block.width + column), "float32", count
-        )
+        index = Int64(k * self.block.tiling.clusters + self.block.index) * self.block.width + column
+        return chunk_at(self.block.partials + 4 * index, "float32", count)
 
 
 @cute.jit
@@ -100,31 +100,21 @@ def totals_kernel(
     width: Int64,
 ) -> None:
     (x, y, _), (block, k, _) = cute.arch.thread_idx(), cute.arch.block_idx()
-    column, warps = Int64(block) * COLUMNS + x, COLUMNS * SLICES // WARP
-    shared = cutlass.memory.SmemAllocator().allocate_tensor(
-        Float32, cute.make_layout((COLUMNS, warps))
-    )
+    column, slices = Int64(block) * COLUMNS + x, cute.make_layout((COLUMNS, SLICES))
+    shared, dtype = SmemAllocator().allocate_tensor(Float32, slices), spec.types["grad_weight"]
     cute.arch.griddepcontrol_wait()  # no partial sum is read before the first kernel has ended
     cute.arch.griddepcontrol_launch_dependents()
-    total, loaded = Float32(0.0), cute.make_rmem_tensor(12, Float32)
-    for first in cutlass.range(y, count, SLICES * cute.size(loaded), unroll=1):
+    total, loaded = Float32(0.0), cute.make_rmem_tensor(IN_FLIGHT, Float32)
+    for first in cutlass.range(y, count, SLICES * IN_FLIGHT, unroll=1):
         loaded.fill(0.0)
-        for i in cutlass.range_constexpr(cute.size(loaded)):
-            if (first + i * SLICES < count) & (column < width):
-                loaded[i] = at(
-                    partials, Float32, (k * count + first + i * SLICES) * width + column
-                )[0]
+        for i in cutlass.range_constexpr(IN_FLIGHT):
+            row = first + i * SLICES
+            if (row < count) & (column < width):
+                loaded[i] = at(partials, Float32, (k * count + row) * width + column)[0]
         total += loaded.load().reduce(cute.ReductionOp.ADD, 0.0, 0)
-    for distance in (16, COLUMNS):  # the four slices of a warp
-        total += cute.arch.shuffle_sync_bfly(total, distance)
-    if y % (WARP // COLUMNS) == 0:
-        shared[x, y // (WARP // COLUMNS)] = total
-    cute.arch.sync_threads()  # no warp's sum is read before it is written
+    shared[x, y] = total
+    cute.arch.sync_threads()  # no slice's sum is read before it is written
     if (y == 0) & (column < width):
-        dtype, out = (
-            DTYPES[spec.types["grad_weight"]],
-            Int64(cutlass.select_(k == 0, grad_weight, grad_bias)),
-        )
-        at(out, dtype, column)[0] = dtype(
-            shared[x, None].load().reduce(cute.ReductionOp.ADD, 0.0, 0)
-        )
+        total = Float32(shared[x, None].load().reduce(cute.ReductionOp.ADD, 0.0, 0))
+        out = Int64(cutlass.select_(k == 0, grad_weight, grad_bias))
+        at(out, DTYPES[dtype], column)[0] = total.to(DTYPES[dtype])
