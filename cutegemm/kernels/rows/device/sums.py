@@ -101,7 +101,7 @@ def totals_kernel(
 ) -> None:
     (x, y, _), (block, k, _) = cute.arch.thread_idx(), cute.arch.block_idx()
     column, slices = Int64(block) * COLUMNS + x, cute.make_layout((COLUMNS, SLICES))
-    shared, dtype = SmemAllocator().allocate_tensor(Float32, slices), spec.types["grad_weight"]
+    shared = SmemAllocator().allocate_tensor(Float32, slices)
     cute.arch.griddepcontrol_wait()  # no partial sum is read before the first kernel has ended
     cute.arch.griddepcontrol_launch_dependents()
     total, loaded = Float32(0.0), cute.make_rmem_tensor(IN_FLIGHT, Float32)
@@ -117,4 +117,5 @@ def totals_kernel(
     if (y == 0) & (column < width):
         total = Float32(shared[x, None].load().reduce(cute.ReductionOp.ADD, 0.0, 0))
         out = Int64(cutlass.select_(k == 0, grad_weight, grad_bias))
-        at(out, DTYPES[dtype], column)[0] = total.to(DTYPES[dtype])
+        dtype = DTYPES[spec.types["grad_weight"]]
+        at(out, dtype, column)[0] = total.to(dtype)
