@@ -290,9 +290,16 @@ def write(
             store(rows, row, places[i], kept[i], function)
 
 
-def load_batch(rows: Matrices, first: Int32, threads: int) -> tuple[list, list]:
+@cute.jit
+def load_batch(rows: Matrices, first: Int32, threads: Constexpr[int]) -> tuple[list, list]:
+    """With predicates the loads start together. Without, ptxas delays some to save registers."""
+    row = rows.x[cute.arch.block_idx()[0], None]
     places = [first + i * threads for i in range(BATCH)]
-    return places, [load(rows.x[cute.arch.block_idx()[0], None], j) for j in places]
+    batch = [cute.make_rmem_tensor(VECTOR, BFloat16) for _ in places]
+    for i in cutlass.range_constexpr(BATCH):
+        if places[i] < cute.size(row) // VECTOR:
+            cute.autovec_copy(vector_of(row, places[i]), batch[i])
+    return places, batch
 
 
 @cute.jit

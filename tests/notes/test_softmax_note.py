@@ -216,10 +216,19 @@ def test_nothing_spills_and_two_gemm_blocks_fit_an_sm(kernel, spec):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("language", KERNELS)
-@pytest.mark.parametrize("step", [2, 3, 5])
-@pytest.mark.parametrize("operator", ["RmsNorm", "LayerNorm"])
-def test_a_norm_is_right_in_the_other_steps(language, step, operator):
-    spec = NOTE.spec(Rows(operator, 2, 9000), {"step": step, "vectors": 2})
+@pytest.mark.parametrize(
+    ("operator", "flags"),
+    [
+        ("RmsNorm", {"step": 2}),
+        ("LayerNorm", {"step": 3}),
+        ("LayerNorm", {"step": 5, "vectors": 1}),
+        ("RmsNorm", {"step": 5, "vectors": 8}),
+        ("Softmax", {"step": 5, "mbarrier": False}),
+    ],
+    ids=str,
+)
+def test_the_other_flags_are_right(language, operator, flags):
+    spec = NOTE.spec(Rows(operator, 2, 9000), flags)
     verdict, _ = check_emulated(KERNELS[language], spec)
     assert verdict.passed, verdict.remark
 
@@ -228,7 +237,8 @@ def test_a_norm_is_right_in_the_other_steps(language, step, operator):
 @pytest.mark.parametrize(
     ("key", "right", "wrong", "report"),
     [
-        ((1, 5), r"cute.arch.cluster_(wait\(\)  # do not read.*|arrive\(\))", "pass", "Race|exit"),
+        ((1, 5), r"cute.arch.cluster_wait\(\)  # do not write", "pass  #", "Race|mbarrier.init"),
+        ((1, 5), r"cute.arch.mbarrier_wait\(inbox.full, 0\)", "pass", "Missing wait"),
         (FUSED, r" and rows\[r\] < m", "", "Race: store .* of squares"),
     ],
 )
