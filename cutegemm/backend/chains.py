@@ -33,7 +33,7 @@ from cutegemm.backend.nodes import (
     with_reshapes,
 )
 from cutegemm.ops.alignment import example
-from cutegemm.ops.chained_gemm import MOST_OUTPUTS
+from cutegemm.ops.chained_gemm import MOST_OUTPUTS, MOST_SUMMED_DEPTH
 
 # A reduction keeps K from being split, which only a result with so many elements does not miss.
 REDUCED_ELEMENTS = 2**21
@@ -152,7 +152,8 @@ def _read_instead(old: Node, new: Node) -> None:
 def _column_sum(call: Node, outputs: list[Node]) -> Node | None:
     """Find a sum over all the rows of an output, and move that output to the front."""
     rows, columns = value(call).shape
-    if not is_backward(call) or (example(rows) or 0) * columns < REDUCED_ELEMENTS:
+    is_short = (example(value(source(call)).shape[1]) or 0) <= MOST_SUMMED_DEPTH
+    if not (is_backward(call) and is_short and (example(rows) or 0) * columns >= REDUCED_ELEMENTS):
         return None
     for output in outputs:
         for form in with_reshapes(output):

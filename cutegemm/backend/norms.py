@@ -1,4 +1,4 @@
-"""RMSNorm, however a model writes it, in a graph with no backward pass.
+"""RMSNorm, however a model writes it, where it needs no gradient.
 
 Between two large products it needs no pass of its own (the idea is CODA's). The first also stores
 its result times the norm's weight, and leaves each row's sums of squares. The second multiplies its
@@ -18,7 +18,6 @@ from cutegemm.backend.nodes import (
     CAST,
     aten,
     before_reshapes,
-    is_backward,
     is_contiguous,
     is_reshape,
     same_shape,
@@ -41,8 +40,7 @@ class RmsNorm(NamedTuple):
 
 
 def find_rms_norms(graph: Graph) -> list[RmsNorm]:
-    if any(map(is_backward, graph.nodes)):
-        return []
+    """One that is differentiated does not match, since its steps have further readers."""
     roots = graph.find_nodes(op="call_function", target=aten.rsqrt.default)
     return [*filter(None, map(_match, roots))]
 

@@ -39,7 +39,11 @@ def find_projections(calls: Iterable[Node]) -> list[list[Node]]:
             key = identity(source(call)), call.meta.get(REGION), call.meta.get(POLICY)
             groups[key].append(call)
     threes = (group[:JOINED] for group in groups.values() if len(group) >= JOINED)
-    return [calls for calls in threes if _has_wide_blocks(calls)]
+    return [calls for calls in threes if _has_wide_blocks(calls) and _has_heads(calls)]
+
+
+def _has_heads(calls: Sequence[Node]) -> bool:
+    return any(value(form).dim() >= 4 for call in calls for form in with_reshapes(call))
 
 
 def _has_wide_blocks(calls: Sequence[Node]) -> bool:
@@ -68,7 +72,7 @@ def _weight(call: Node) -> Node:
 
 
 def _is_projection(call: Node) -> bool:
-    """Whether the call is a plain layer whose result is cut into heads."""
+    """Whether the call is a plain layer whose result may have any strides."""
     arguments, result = arguments_of(call), value(call)
     return (
         (arguments["c"], arguments["activation"], arguments["alpha"]) == (None, None, 1)
@@ -79,7 +83,6 @@ def _is_projection(call: Node) -> bool:
             for node in filter(None, (_weight(call), arguments["bias"]))
         )
         and same_shape([value(_weight(call)).storage_offset() % 8], [0])
-        and any(value(form).dim() >= 4 for form in with_reshapes(call))
         and takes_any_strides(call)
     )
 

@@ -10,6 +10,7 @@ COPIES = (CAST, aten.clone.default)
 ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+CACHE_WRITES = (aten.index_put, aten.index_copy)
 
 
 def takes_any_strides(tensor: Node) -> bool:
@@ -26,7 +27,7 @@ def takes_any_strides(tensor: Node) -> bool:
             if _may_pass_on(user):
                 pending += {user} - seen
                 seen.add(user)
-            elif not is_own_buffer and not _reads_by_index(user):
+            elif not is_own_buffer and not _reads_by_index(user, node):
                 return False
     return True
 
@@ -50,11 +51,12 @@ def _depends_on_an_input(node: Node) -> bool:
     return False
 
 
-def _reads_by_index(node: Node) -> bool:
+def _reads_by_index(node: Node, operand: Node) -> bool:
     name = str(node.target)
     return (
         node.target in (aten.cat.default, aten.sym_size.int)
         or family(node) in PRODUCTS
+        or (family(node) in CACHE_WRITES and node.args[0] is not operand)
         or name.startswith(("aten._scaled_dot_product_", "cutegemm."))
         or (name.startswith("aten.") and is_pointwise(node))
     )

@@ -26,6 +26,7 @@ REDUCTIONS = {
     "sums of squares": terms.SumsOfSquares(),
     "log-sum-exp": terms.LogSumExp(),
 }
+MOST_SUMMED_DEPTH = 2048  # with a longer K, the smaller tiles lose more than column sums save
 MOST_TILES = MOST_OUTPUTS = 2  # for which every tile shape has the buffers
 
 

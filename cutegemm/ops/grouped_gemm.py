@@ -96,7 +96,7 @@ class GroupedGemm(Product):
         if self.mode is None and offs is not None:
             raise ValueError("a and b both have a matrix for each group: pass offs=None")
         if self.mode is not None:
-            _check_offsets(offs, self.mode, (*a.shape[:-2], *b.shape[:-2]))
+            check_offsets(offs, self.mode, (*a.shape[:-2], *b.shape[:-2]))
         if self.scales and self.mode != "m":
             raise ValueError(
                 f"{shapes}, and only groups of rows have scales: "
@@ -158,7 +158,7 @@ class GroupedGemm(Product):
         }
 
 
-def _check_offsets(offs: Tensor | None, mode: Groups, groups: tuple[int, ...]) -> None:
+def check_offsets(offs: Tensor | None, mode: Groups, groups: tuple[int, ...]) -> None:
     if offs is None:
         raise ValueError(f"offs is None: pass where each group ends along {mode.upper()}")
     if offs.dtype != torch.int32:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.ops.activations import ACTIVATIONS
-from cutegemm.ops.chained_gemm import chained_gemm
+from cutegemm.ops.chained_gemm import MOST_SUMMED_DEPTH, chained_gemm
 from cutegemm.ops.custom_op import autocast
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
@@ -53,6 +53,7 @@ def mlp(
 
     ops, hidden_width = torch.ops.cutegemm, w_in.shape[0]
     sums = b_in is not None and b_in.shape == (hidden_width,) and hidden_width % 8 == 0
+    sums = sums and w_out.shape[0] <= MOST_SUMMED_DEPTH
     summed, b_in = (b_in, b_in.detach()) if b_in is not None and sums else (None, b_in)
     if w_up is None:
         hidden, *before = ops.gemm_keeping(x, w_in.T, b_in, None, activation)

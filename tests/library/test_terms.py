@@ -28,15 +28,22 @@ def chained(m, n, k, chain, reduction, tiles):
     "epilogue",
     [
         ("store(x * t1 + t0); where(lt(x, t0), t2, -x)", None, 2),
-        ("store(x + t0); x * t1", "column sums", 1),
         ("store(x * t0); maximum(minimum(x + t1, 99), -99)", "sums of squares", 1),
     ],
-    ids=["two tiles", "column sums", "sums of squares"],
+    ids=["two tiles", "sums of squares"],
 )
 def test_exact_with_a_chain(kernel, epilogue):
     for (m, n, k), choice in trials(kernel):
         request = chained(m - 1, n, k, *epilogue)
         assert_exact(choice, request, request.reference(), every=False)
+
+
+@pytest.mark.hopper
+@each_of("summing")
+def test_exact_with_column_sums(kernel):
+    for (m, n, k), choice in trials(kernel):
+        request = chained(m - 1, n, k, "store(x + t0); x * t1", "column sums", 1)
+        assert_exact(choice, request, request.reference())
 
 
 @pytest.mark.hopper

@@ -23,16 +23,15 @@ class Cost(NamedTuple):
 # The forward pass's tiles for heads up to each width. More columns would spill registers.
 FORWARD: dict[int, dict[Tiling, Cost]] = {
     64: {
-        Tiling(3, 128): Cost(3130, 3900),
-        Tiling(2, 128): Cost(2330, 3400),
-        Tiling(2, 208): Cost(3650, 4520),
-        Tiling(1, 128): Cost(1710, 2120),
+        Tiling(3, 128): Cost(2950, 3740),
+        Tiling(2, 128): Cost(2360, 3260),
+        Tiling(2, 208): Cost(3950, 3830),
+        Tiling(1, 128): Cost(1690, 1920),
     },
     128: {
-        Tiling(2, 128): Cost(3290, 4800),
-        Tiling(2, 176): Cost(4210, 10040),
-        Tiling(3, 80): Cost(3120, 6120),
-        Tiling(1, 64): Cost(1350, 2360),
+        Tiling(2, 128): Cost(2740, 6040),
+        Tiling(3, 80): Cost(2380, 6680),
+        Tiling(1, 64): Cost(1130, 2820),
     },
     192: {Tiling(2, 96): Cost(2970, 11120), Tiling(1, 64): Cost(1470, 3920)},
     256: {Tiling(2, 80): Cost(3420, 13920), Tiling(1, 64): Cost(1750, 5600)},

@@ -50,7 +50,6 @@ PASSES: dict[PassName, Pass] = {
 class Tiling(NamedTuple):
     consumers: int  # warpgroups, each with 64 resident rows
     columns: int  # streamed rows in a step
-    variant: int = 0
 
     def __str__(self) -> str:
         return f"{WGMMA_ROWS * self.consumers}×{self.columns}"

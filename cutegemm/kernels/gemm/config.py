@@ -42,7 +42,6 @@ class KernelConfig:
     blocks_per_sm: int = 1
     thread_loads: bool = False
     narrowest: int = 0
-    loop: int = 0
 
     def __post_init__(self) -> None:
         rules = {

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.kernels.gemm.signature import BlockScaling, Groups, Load, Signature, swapped_groups
 from cutegemm.kernels.gemm.terms import Extent, Term
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, TMA_ALIGNMENT, DType
@@ -75,6 +76,7 @@ class Problem(NamedTuple):
     # A joined product's b and bias are each several tensors, laid out alike. The inner batch mode
     # runs through the first and then the others, which begin at these indices of it.
     joins: tuple[int, ...] = ()
+    packing: Packing | None = None  # of b and `up`, whose strides are then those of their values
 
     def swapped(self) -> "Problem":
         """Return the same product computed as its transpose, in which b takes wgmma's 64 rows."""
@@ -133,5 +135,6 @@ class Problem(NamedTuple):
             terms=self.terms,
             loads=(*loads, *(Load(name, "scalar") for name in self.scalars)),
             gated=self.gated,
+            packing=self.packing,
             joined=int(b.name == "b") if self.joins else None,
         )

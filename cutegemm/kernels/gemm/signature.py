@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.kernels.gemm.terms import Extent, Term
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, DType
 
@@ -45,6 +46,7 @@ class Signature(NamedTuple):
     loads: tuple[Load, ...] = ()
     gated: bool = False  # b's tile holds two weights, and the terms get a second accumulator
     joined: int | None = None  # which operand, a (0) or b (1), is several weights: see `Problem`
+    packing: Packing | None = None  # of the weight, which a kernel takes as its operand a
 
     def swapped(self) -> "Signature":
         """Return the signature of the transposed product."""

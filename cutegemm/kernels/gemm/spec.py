@@ -222,11 +222,7 @@ class KernelSpec:
         """A warp stores its rows in chunks this wide: up to 128 bytes, the widest swizzle."""
         if self.epilogue == "strided":
             return 32  # a column for each lane
-        widths = (
-            (32, 16)
-            if self.signature.out_dtype == "float32" or self.config.loop > 1
-            else (64, 32, 48, 16)
-        )
+        widths = (32, 16) if self.signature.out_dtype == "float32" else (64, 32, 48, 16)
         return next((width for width in widths if self.columns % width == 0), 16)
 
     @property
@@ -262,8 +258,7 @@ class KernelSpec:
         """
         signature = self.signature
         heavy = self.config.pingpong and signature.activated and self.chunks > 1
-        alone = signature.outputs == 1 and not signature.count("tile")
-        return heavy and (alone or self.config.loop > 0)
+        return heavy and signature.outputs == 1 and not signature.count("tile")
 
     @property
     def held_chunks(self) -> int:

@@ -18,12 +18,13 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.loss.spec import GRADIENT_SCALE, Addresses, Geometry, LossSpec
 from cutegemm.kernels.parts.hardware import WARP, ceil_div
-from cutegemm.kernels.parts.memory import DTYPES, at
-from cutegemm.kernels.parts.softmax import LOG2_E, either, exp2
+from cutegemm.kernels.parts.memory import DTYPES, at, prefetch_bulk
+from cutegemm.kernels.parts.softmax import LOG2_E, either, exp2, finite_maximum
 
-THREADS = 512
+THREADS = 256
 VECTOR = 8  # logits in 16 bytes
 IN_FLIGHT = 4  # vectors of a thread
+PREFETCHED = 16384  # logits
 
 
 class Call(NamedTuple):
@@ -50,7 +51,7 @@ def host_function(spec: LossSpec) -> tuple[Callable, tuple]:
         loss_kernel(spec, Call(addresses, smoothing, cap, geometry)).launch(
             grid=(Int32(geometry.tokens), 1, 1),
             block=(THREADS, 1, 1),
-            min_blocks_per_mp=2,
+            min_blocks_per_mp=4,
             preferred_smem_carveout=0,
             stream=stream,
             use_pdl=True,
@@ -68,6 +69,7 @@ def loss_kernel(spec: cutlass.Constexpr[LossSpec], call: Call) -> None:
     wanted = at(call.at.target, Int64, index * geometry.target_stride)[0]
     counts, exists = wanted != geometry.ignore_index, (wanted >= 0) & (wanted < geometry.vocabulary)
     target = Int32(cutlass.select_(exists, Int32(wanted), Int32(0)))
+    _prefetch(spec, call, index)
     logit = _target_logit(spec, call, index, target)
     scale = either(counts, either(exists, GRADIENT_SCALE, math.nan), 0.0)
     token = Token(index, target, *_join_partials(spec, call, index), scale)
@@ -82,6 +84,14 @@ def loss_kernel(spec: cutlass.Constexpr[LossSpec], call: Call) -> None:
         at(call.at.losses, Float32, index)[0] = either(counts, either(exists, loss, math.nan), 0.0)
         if geometry.differentiates != 0:
             _store_target_gradient(spec, call, token, logit)
+
+
+@cute.jit
+def _prefetch(spec: cutlass.Constexpr, call: Call, index: Int64) -> None:
+    """Keep memory busy with the start of the row while the block works out its log-sum-exp."""
+    if (cute.arch.thread_idx()[0] == 0) & (call.geometry.differentiates != 0):
+        size = 2 * cutlass.min(Int32(call.geometry.pitch), PREFETCHED)
+        prefetch_bulk(_logits(spec, call, index, 0).iterator.toint(), size)
 
 
 def _store_target_gradient(spec: LossSpec, call: Call, token: Token, logit: Float32) -> None:
@@ -122,12 +132,18 @@ def _join_partials(spec: cutlass.Constexpr, call: Call, index: Int64) -> tuple[F
     parts = ceil_div(Int32(call.geometry.vocabulary), spec.part_columns)
     maximum, total = Float32(-math.inf), Float32(0.0)
     for part in cutlass.range(cute.arch.thread_idx()[0], parts, THREADS, unroll=4):
-        maximum = cute.arch.fmax(maximum, _partial(call, index, part))
-    maximum = _over_block(maximum, cute.arch.fmax)
-    for part in cutlass.range(cute.arch.thread_idx()[0], parts, THREADS, unroll=4):
-        shrink = exp2((_partial(call, index, part) - maximum) * LOG2_E)
-        total += shrink * _partial(call, index, part, 1)
-    return maximum, cute.math.log(_over_block(total, operator.add))
+        own, before = _partial(call, index, part), maximum
+        maximum = cute.arch.fmax(maximum, own)
+        total = total * _shrink(before, maximum) + _partial(call, index, part, 1) * _shrink(
+            own, maximum
+        )
+    whole = _over_block(maximum, cute.arch.fmax)
+    return whole, cute.math.log(_over_block(total * _shrink(maximum, whole), operator.add))
+
+
+def _shrink(old: Float32, new: Float32) -> Float32:
+    """Return the factor that takes a sum of exponentials from one maximum to another."""
+    return exp2((old - finite_maximum(new)) * LOG2_E)
 
 
 @cute.jit

@@ -3,6 +3,7 @@
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Numeric
+from cutlass._mlir.dialects import llvm
 from cutlass.memory import SmemAllocator
 
 DTYPES: dict[str, type[Numeric]] = {
@@ -34,3 +35,9 @@ def allocate_each(
     """Allocate `size` elements of shared memory for each of `owners`, and return `index`'s."""
     everyones = shared.allocate_array(dtype, owners * size, byte_alignment=align)
     return everyones + cute.assume(index * size, divby=size)  # or the DSL forgets the alignment
+
+
+def prefetch_bulk(address: Int64, size: Int32) -> None:
+    """Fetch bytes into L2. Both arguments are multiples of 16."""
+    text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
+    llvm.inline_asm(None, [address.ir_value(), Int32(size).ir_value()], text, "l,r", has_side_effects=True)

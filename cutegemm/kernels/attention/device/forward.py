@@ -2,8 +2,8 @@
 
 The schedule is FlashAttention-3's. A step starts its own scores together with the sum of the step
 before. The consumers take turns at that, so that one's softmax runs beside another's products.
-From the exponentials to the next turn there is no branch, so that ptxas can put the rescaling and
-the rounding between them.
+From the exponentials to the next turn there is no branch, so that ptxas can put the rounding
+between them.
 """
 
 import cutlass
@@ -76,29 +76,13 @@ def _attend(
             keys.release(position + 1)
             scale_and_cap(spec, arguments, scores)
             hide(spec, arguments, place, head, following, scores)
-            if cutlass.const_expr(spec.tiling.variant in (0, 3)):
-                if softmax.is_outgrown(scores):
-                    softmax.raise_maxima(scores)
-                    warpgroup.wait_group(0)
-                    softmax.rescale(out)
-                softmax.exponentiate(scores)
-                if cutlass.const_expr(spec.tiling.variant == 3):
-                    values.wait_full(position)
-                warpgroup.wait_group(0)
-                values.release(position)
-            else:
-                outgrown = softmax.is_outgrown(scores)
-                if outgrown:
-                    softmax.raise_maxima(scores)
-                softmax.exponentiate(scores)
-                if cutlass.const_expr(spec.tiling.variant == 2):
-                    values.wait_full(position)
-                warpgroup.wait_group(
-                    0
-                )  # or the sum would read the new weights, and write `out` late
-                values.release(position)
-                if outgrown:
-                    softmax.rescale(out)
+            if softmax.is_outgrown(scores):
+                softmax.raise_maxima(scores)
+                warpgroup.wait_group(0)  # or the sum would write `out` late
+                softmax.rescale(out)
+            softmax.exponentiate(scores)
+            warpgroup.wait_group(0)  # or the sum would read the new weights
+            values.release(position)
             round_into(weights, scores)
             position += 1
 

@@ -129,33 +129,29 @@ class Staging:
         cute.arch.cp_async_bulk_wait_group(pending, read=True)
         self._sync()  # only the lane that issued the stores has waited for them
 
-    def load_c(self, work: Work, chunk: Chunk) -> None:
+    def load_c(self, work: Work, chunk: int) -> None:
         barrier = self._barrier(chunk)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.spec.chunk_bytes * len(self.c))
             for slot, boxes in enumerate(self.c):
                 boxes.load(self._origin(work, chunk), Slot(self._buffer(chunk, slot)), barrier)
 
-    def skip_c(self, chunk: Chunk) -> None:
+    def skip_c(self, chunk: int) -> None:
         """Stand in for a `load_c`, so that the barrier's phases count the same."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self._barrier(chunk))
 
-    def prefetch_c(self, work: Work, chunk: Chunk) -> None:
+    def prefetch_c(self, work: Work, chunk: int) -> None:
         with cute.arch.elect_one():
             for boxes in self.c:
                 boxes.prefetch(self._origin(work, chunk))
 
-    def read_c(self, chunk: Chunk, done: Int32) -> list[cute.Tensor]:
+    def read_c(self, chunk: int, done: Int32) -> list[cute.Tensor]:
         """`done` counts the tiles that this warp has finished before."""
         if not self.c:
             return []
-        staged = self.spec.staged_chunks
-        lap, laps_a_tile = (
-            chunk // staged,
-            (self.spec.chunks + staged - 1 - chunk % staged) // staged,
-        )
-        phase = (done * as_index(laps_a_tile) + as_index(lap)) & 1
+        lap, first = divmod(chunk, self.spec.staged_chunks)
+        phase = (done * len(range(first, self.spec.chunks, self.spec.staged_chunks)) + lap) & 1
         for loader in range(4) if _transposes(self.spec) else (None,):
             # Keeps the warp from reading the buffers before c has landed in them.
             cute.arch.mbarrier_wait(self._barrier(chunk, loader), phase)
@@ -189,11 +185,9 @@ class Staging:
         shift = self.chunks.warp_index % 4 * WARP_ROWS if _transposes(self.spec) else 0
         return origin._replace(row=origin.row - shift, column=origin.column + shift)
 
-    def _barrier(self, chunk: Chunk, loader: int | None = None) -> cute.Pointer:
+    def _barrier(self, chunk: int, loader: int | None = None) -> cute.Pointer:
         index = self.chunks.warp_index % 4 if loader is None else loader
-        return self.barriers + (
-            index * self.spec.chunk_buffers + as_index(chunk % self.spec.staged_chunks)
-        )
+        return self.barriers + (index * self.spec.chunk_buffers + chunk % self.spec.staged_chunks)
 
     def _sync(self) -> None:
         if _transposes(self.spec):

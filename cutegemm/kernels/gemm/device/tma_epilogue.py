@@ -150,22 +150,13 @@ class TmaEpilogue:
             staging.skip()
         # Refill the buffer of the chunk before, whose store has had some time to read it.
         lag = min(1, buffers - 1)
-        later = chunk + (buffers - lag)
-        if cutlass.const_expr(len(staging.c) > 0 and buffers < count):
-            if cutlass.const_expr(isinstance(chunk, int)):
-                if cutlass.const_expr(buffers <= later < count):
-                    self._refill(work, later, lag)
-            elif (later >= buffers) & (later < count):
-                self._refill(work, later, lag)
-
-    @cute.jit
-    def _refill(self, work: Work, chunk: Chunk, lag: cutlass.Constexpr[int]) -> None:
-        staging = self.staging
-        if staging.has(chunk):
-            staging.wait_for_stores(pending=lag * len(staging.outs))
-            staging.load_c(work, chunk)
-        else:
-            staging.skip_c(chunk)
+        later = chunk - lag + buffers
+        if cutlass.const_expr(len(staging.c) > 0 and buffers <= later < count):
+            if staging.has(later):
+                staging.wait_for_stores(pending=lag * len(staging.outs))
+                staging.load_c(work, later)
+            else:
+                staging.skip_c(later)
 
     def _results(self, work: Work, acc: cute.Tensor, chunk: Chunk, done: Int32) -> list:
         parts, tiles = self.chunks.accumulators(acc, chunk), iter(self.staging.read_c(chunk, done))

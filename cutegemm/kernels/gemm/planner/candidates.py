@@ -73,6 +73,9 @@ GATED = _straight(
 
 GROUPED = GATED + _straight(KernelConfig(128, 192, stages=5), KernelConfig(256, 128, stages=4))
 
+# Summing columns, after a derivative, needs registers and time that larger tiles do not leave.
+SUMMING = _straight(_SMALL[0], KernelConfig(128, 128, stages=5, pingpong=True))
+
 BY_THREADS = _swapped(
     _few_rows(64, 16, stages=3, tile_k=64, blocks_per_sm=3, thread_loads=True),
     _few_rows(64, 64, stages=3, tile_k=64, thread_loads=True),
@@ -84,12 +87,15 @@ LISTS = {
     "promoted": PROMOTED,
     "gated": GATED,
     "grouped": GROUPED,
+    "summing": SUMMING,
 }
 
 
 def list_for(signature: Signature, tuning: bool) -> tuple[Choice, ...]:
     if signature.gated or signature.groups:
         return GATED if signature.gated else GROUPED
+    if signature.reduces == "row":
+        return SUMMING
     return PROMOTED if signature.promotes else LISTS["tuned" if tuning else "plain"]
 
 
