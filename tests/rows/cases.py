@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from cutegemm.ops import norms
+from cutegemm.ops.quantize import Quantize, quantize_in_torch
 from cutegemm.ops.rope import Rope
 from cutegemm.ops.softmax import Softmax, SoftmaxBackward
 
@@ -15,6 +16,10 @@ NOISE = 16 * torch.finfo(FP32).eps
 
 def normal(*shape, like):
     return torch.randn(shape, dtype=like.dtype, device=like.device)
+
+
+def maker(device):
+    return lambda *shape, dtype=BF16: torch.randn(shape, dtype=dtype, device=device)
 
 
 def softmax(x, dim=-1):
@@ -67,6 +72,18 @@ def assert_rounded_once(found, wanted, noise=NOISE):
 def assert_right(call, outs, noise=NOISE):
     for found, wanted in zip(outs, exact(call), strict=True):
         assert_rounded_once(found, wanted, noise)
+
+
+def assert_quantised_alike(function, x, residual, dtype):
+    """A norm's 8-bit result is `quantize`'s of its plain one, also on rows of zeros or with NaN."""
+    x[0], x[1, 5], weight = -residual[0], torch.nan, x[2].clone()
+    plain, summed = function(x, weight, residual=residual)
+    narrow, same_sum = function(x, weight, residual=residual, out_dtype=dtype)
+    assert [x.stride() for x in narrow] == [x.strides for x in Quantize(plain, dtype).outputs()]
+    expected = *quantize_in_torch(plain, dtype, "row"), summed
+    for found, wanted in zip((*narrow, same_sum), expected, strict=True):
+        assert found.dtype == wanted.dtype
+        torch.testing.assert_close(found.float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def row_samples(leaf, plain):

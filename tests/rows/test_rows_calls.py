@@ -4,16 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cutegemm import layer_norm, quantize, rms_norm, rope, softmax
+from cutegemm import layer_norm, rms_norm, rope, softmax
 from cutegemm.ops import norms
 from tests.integration.logged import logged_calls
-from tests.rows.cases import BF16, E4M3, FP16, FP32, assert_rounded_once
+from tests.rows.cases import BF16, E4M3, FP16, FP32, assert_quantised_alike, assert_rounded_once
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request):
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(9527)
-    return request.param
 
 
 def turn_halves(x, cos, sin):
@@ -61,9 +60,9 @@ def with_gradients(function, inputs, grads=None):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_results_and_gradients_are_torchs(name, device):
+def test_results_and_gradients_are_torchs(name):
     ours, theirs, *shapes = CALLS[name]
-    inputs = [torch.randn(shape, device=device) for shape in shapes]
+    inputs = [torch.randn(shape) for shape in shapes]
     found, grads = with_gradients(ours, inputs)
     wanted, _ = with_gradients(theirs, [x.double() for x in inputs], [x.double() for x in grads])
     for x, y in zip(found, wanted, strict=True):
@@ -95,10 +94,10 @@ def test_the_default_eps_is_torchs():
     assert torch.equal(rms_norm(x), F.rms_norm(x, (8,)))
 
 
-def test_types_follow_torchs_promotion_and_ignore_autocast(device):
-    x = torch.randn(X, dtype=BF16, device=device, requires_grad=True)
-    stream, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in (X, ROW))
-    with torch.autocast(device, FP16):
+def test_types_follow_torchs_promotion_and_ignore_autocast():
+    x = torch.randn(X, dtype=BF16, requires_grad=True)
+    stream, weight = (torch.randn(shape, requires_grad=True) for shape in (X, ROW))
+    with torch.autocast("cpu", FP16):
         assert softmax(x).dtype == rms_norm(x, weight).dtype == BF16
         out, summed = layer_norm(x, weight, residual=stream, out_dtype=BF16)
     assert out.dtype == BF16 and torch.equal(summed, x + stream)
@@ -106,23 +105,13 @@ def test_types_follow_torchs_promotion_and_ignore_autocast(device):
     assert torch.equal(x.grad, stream.grad.bfloat16()) and weight.grad.dtype == FP32
 
 
-@pytest.mark.parametrize(
-    ("norm", "dtype", "width"),
-    [(rms_norm, E4M3, 4096), (layer_norm, torch.int8, 776), (rms_norm, torch.float8_e5m2, 17)],
-)
-def test_an_8_bit_result_has_the_bits_of_quantize(norm, dtype, width, device):
-    x, residual = torch.randn(2, 3, 11, width, dtype=BF16, device=device)
-    x[0, 0], x[0, 1, 5], weight = -residual[0, 0], torch.nan, x[1, 0].clone()
-    plain, summed = norm(x, weight, residual=residual)
-    narrow, same_sum = norm(x, weight, residual=residual, out_dtype=dtype)
-    for found, wanted in zip((*narrow, same_sum), (*quantize(plain, dtype), summed), strict=True):
-        assert (found.dtype, found.stride()) == (wanted.dtype, wanted.stride())
-        torch.testing.assert_close(found.float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
+def test_an_8_bit_result_has_the_bits_of_quantize():
+    assert_quantised_alike(layer_norm, *torch.randn(2, 11, 17, dtype=BF16), E4M3)
 
 
 @pytest.mark.parametrize("shape", [(0, 16), (2, 0, 16), (3, 0)])
-def test_empty_tensors(shape, device):
-    x, weight = (torch.randn(each, device=device) for each in (shape, shape[-1:]))
+def test_empty_tensors(shape):
+    x, weight = (torch.randn(each) for each in (shape, shape[-1:]))
     (out, grad_x, *sums), _ = with_gradients(layer_norm, (x, weight, weight))
     assert out.shape == grad_x.shape == with_gradients(softmax, [x])[0][1].shape == shape
     assert all(torch.equal(each, torch.zeros_like(weight)) for each in sums)
@@ -131,8 +120,8 @@ def test_empty_tensors(shape, device):
     assert rope(heads, heads[0, 0], heads[0, 0]).shape == heads.shape
 
 
-def test_a_scalar_has_a_softmax(device):
-    assert softmax(torch.tensor(3.0, device=device)).item() == 1
+def test_a_scalar_has_a_softmax():
+    assert softmax(torch.tensor(3.0)).item() == 1
 
 
 def test_rope_keeps_a_tokens_heads_together():
@@ -196,7 +185,7 @@ def test_bad_input_is_refused(call, error, message):
         call()
 
 
-def test_one_compiled_graph_serves_every_size(device):
+def test_one_compiled_graph_serves_every_size():
     def layer(x, weight, cos, sin):
         x, summed = layer_norm(x, weight, weight, residual=x)
         heads = rms_norm(x, weight).unflatten(-1, (2, -1)).transpose(1, 2)
@@ -209,7 +198,7 @@ def test_one_compiled_graph_serves_every_size(device):
         "fail_on_recompile": (4, 7, 96),
     }.items():
         shapes = (batch, length, width), (width,), *[(length, width // 4)] * 2
-        inputs = [torch.randn(shape, device=device) for shape in shapes]
+        inputs = [torch.randn(shape) for shape in shapes]
         wanted, grads = with_gradients(layer, inputs)
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(with_gradients(compiled, inputs, grads)[0], wanted)
