@@ -30,7 +30,7 @@ def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, packing: Packing) 
     laid = cut.permute(order).reshape(*leading, bands, blocks, BLOCK_ROWS * BLOCK_DEPTH)
     if packing.bits == 4:
         laid = laid[..., ::2] | laid[..., 1::2] << 4
-    numbers = torch.stack([scales, *[] if zeros is None else [zeros.to(scales.dtype)]])
+    numbers = torch.stack([scales] if zeros is None else [scales, zeros.to(scales.dtype)])
     # (KIND, BAND, WARP, HALF, QUAD, BLOCK, GROUP), and in a block (GROUP, WARP, QUAD, KIND, HALF)
     numbers = padded(numbers, groups).reshape(len(numbers), -1, 4, 2, 8, blocks, groups)
     numbers = numbers.permute(1, 5, 6, 2, 4, 0, 3).contiguous().view(torch.uint8)
@@ -81,6 +81,6 @@ def _code_modes(packing: Packing, blocks: int) -> tuple[int, ...]:
 
 
 def _code_order(packing: Packing) -> tuple[int, ...]:
-    """A register holds TWO. One mask takes both out of a word of int4, if they are 16 bits apart."""
+    """A register holds TWO. One mask takes both from a word of int4, if they are 16 bits apart."""
     word = (TWO, EIGHT, HALF) if packing.code == "int4" else (EIGHT, HALF, TWO)
     return BAND, BLOCK, VECTOR, WARP, QUAD, LANE, SLICE, *word

@@ -13,7 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutegemm import gemm, linear, quantize, torch_private
+from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.ops.define import Definition
+from cutegemm.ops.packed_weights import pack
 from tests.integration.cases import CASES, normal, offsets
 from tests.rows.cases import row_samples
 
@@ -41,6 +43,10 @@ def samples(device):
         target = torch.arange(70, device=device)
         return make(70, 64), make(128, 64), target, None, None, -100, 0.0, 0.0, True, True, True
 
+    def packed():
+        codes = torch.randint(16, (64, 256), dtype=torch.uint8, device=device)
+        return pack(codes, plain(64, 2), None, Packing("int4", 128))
+
     def attended():
         outputs = torch.ops.cutegemm.attention_keeping(*(inputs := attending(plain)))
         return *inputs, *outputs, plain(2, 4, 70, 64), None
@@ -62,6 +68,8 @@ def samples(device):
         "joined_linear": lambda: (plain(256, 192), *(plain(n, 192) for n in (128, 64, 64))),
         "linear_cross_entropy": lambda: head(leaf),
         "linear_cross_entropy_keeping": lambda: head(plain),  # what it saves has no gradient
+        "packed_linear": lambda: (leaf(20, 256), packed(), "int4/128", 64),
+        "unpack": lambda: (packed(), "int4/128", 64, 256, torch.bfloat16),
         "grouped_gemm": lambda: (leaf(256, 192), leaf(5, 192, 128), ends()),
         "grouped_gemm_out": lambda: (plain(256, 128), plain(256, 192), plain(5, 192, 128), ends()),
         "scaled_gemm": scaled,

@@ -44,7 +44,7 @@ def choose_packed(problem: Problem, device: Device) -> Choice:
     )
 
     def busiest(splits: int) -> float:
-        """Return the K that the busiest SM goes through. Blocks on one SM hide each other's ends."""
+        """Return the busiest SM's part of K. Blocks on one SM hide each other's ends."""
         blocks = ceil_div(tiles, device.clusters[splits - 1])
         ends = ceil_div(blocks, config.blocks_per_sm) * START_DEPTH
         alone = 1.5 if blocks == 1 < config.blocks_per_sm else 1  # too few loads are in flight
