@@ -84,7 +84,7 @@ def unpack_weight(
 
 def _check_packed(name: str, packed: Tensor, packing: str, rows: int, depth: int) -> None:
     shape = Packing.parse(packing).shape(rows, depth)
-    if not (packed.dtype == torch.uint8 and packed.shape[-3:] == shape and packed.dim() <= 4):
+    if not (rows and depth and packed.dtype == torch.uint8 and packed.shape[-3:] == shape and packed.dim() <= 4):
         raise ValueError(
             f"{name} is {packed.dtype} of shape {tuple(packed.shape)}, which is no weight of "
             f"({rows}, {depth}) packed as {packing}: x may have the wrong width"
@@ -203,7 +203,7 @@ class PackedLinear(Product):
     def plan(self, device: Device, choice: Choice | None = None) -> Plan:
         (problem,) = self.problems(self.outputs()[0].empty(self.a, "meta"))
         rows = problem.m // problem.batch[0] if problem.groups else problem.m
-        if problem.b.name == "zeros" or (rows > MOST_ROWS and choice is None):
+        if rows > MOST_ROWS and choice is None:
             return choose_plan([problem], device)
         problem = problem._replace(packing=Packing.parse(self.packing))
         return make_plan(problem, choice or choose_packed(problem, device), device)

@@ -20,6 +20,8 @@ def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, packing: Packing) 
         zeros: Integers of the same shape, if the packing has them.
     """
     *leading, rows, depth = codes.shape
+    if not codes.numel():
+        raise ValueError(f"codes has shape {tuple(codes.shape)}: an empty weight cannot be packed")
     bands, blocks, _ = packing.shape(rows, depth)
 
     def padded(x: Tensor, columns: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from cutegemm import linear_cross_entropy
-from cutegemm.lab.library import emulate_losses, emulate_product, small_gpu
+from cutegemm.lab.library import emulate_plain, emulate_product, small_gpu
 from cutegemm.ops import cross_entropy
 from cutegemm.ops.chained_gemm import ChainedGemm
 from cutegemm.ops.token_losses import TokenLosses
@@ -236,7 +236,7 @@ def test_the_kernels_in_the_emulator():
     outs, _ = emulate_product(product, plan, binaries[0])
     stored, (logits, partials) = outs[0][:, :4301], product.reference()
     torch.testing.assert_close([stored, outs[1]], [logits[:, :4301].bfloat16(), partials])
-    (losses,), _ = emulate_losses(TokenLosses(*outs, *rest), binaries[1])
+    (losses,), _ = emulate_plain(TokenLosses(*outs, *rest), binaries[1])
     torch.testing.assert_close(losses, expected.reference()[0])
     errors = (stored - expected.logits).norm(dim=1)
     assert (errors <= 2**-8 * expected.logits.norm(dim=1)).all()

@@ -41,7 +41,8 @@ class Launcher:
         # In the order of `spec.addresses`. A gated product's two weights are laid out alike.
         inputs = [problem.a, problem.b]
         if spec.signature.gated:
-            inputs.append(problem.b._replace(name="up") if problem.b.name == "b" else problem.b)
+            weight = problem.a if spec.signature.packing else problem.b
+            inputs.append(weight._replace(name="up") if weight.name == "b" else weight)
         inputs += (*problem.loads, *problem.block_scales)
         positions = [0 if x.name == "zeros" else names.index(x.name) for x in inputs]
         makers = (_stand_in(x, transposed and x.name in ("b", "up")) for x in inputs)

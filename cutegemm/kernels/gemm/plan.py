@@ -108,6 +108,8 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     down, across, steps = -(-m // rows), -(-n // columns), -(-k // config.tile_k)
     if groups == "m":  # the most that any offsets can make
         down, batch = min(m // rows + batch[0], m), (1, 1)
+    elif groups == "n":  # the list counts the same way, with the groups' mode first
+        down, across, batch = min(n // columns + batch[0], n), down, (1, 1)
     count = down * across * batch[0] * batch[1]
     resident = device.clusters[config.multicast - 1] * config.blocks_per_sm
 
@@ -135,6 +137,8 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     b_streams = all_shared or (down <= readers and n > 2 * m)
     if groups:  # they differ in size, so only the weights of very small ones surely stream
         a_streams, b_streams = False, groups == "m" and 4 * m <= rows * problem.batch[0]
+    if spec.signature.packing:
+        a_streams = (n // problem.batch[0] if groups else n) <= columns
     policy = EVICT_NORMAL, EVICT_FIRST
     policies = CachePolicies(policy[a_streams], policy[b_streams], policy[groups is not None])
     size = spec.signature.item_bytes
@@ -142,6 +146,8 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         m, n = (m, n * batch[0]) if spec.signature.joined else (m * batch[0], n)
     a_steps = a_streams and _prefetch_bytes(m * k * size, all_shared) // (config.tile_k * size)
     b_steps = b_streams and _prefetch_bytes(n * k * size, all_shared) // (config.tile_k * size)
+    if spec.signature.packing:
+        a_steps = config.stages
     schedule = Schedule.of(
         (down, across),
         batch,

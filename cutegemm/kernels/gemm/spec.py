@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from cutegemm.kernels.gemm.config import Budget, KernelConfig
+from cutegemm.kernels.gemm.packing import BLOCK_DEPTH, BLOCK_ROWS
 from cutegemm.kernels.gemm.signature import JOINED, Signature
 from cutegemm.kernels.gemm.terms import PARTIAL_COLUMNS
 from cutegemm.kernels.parts.hardware import (
@@ -18,6 +19,7 @@ from cutegemm.kernels.parts.hardware import (
     WARP_ROWS,
     WARPGROUP,
     WGMMA_ROWS,
+    ceil_div,
 )
 
 BARRIER_BYTES = 8
@@ -83,7 +85,11 @@ class KernelSpec:
             return "a reduction needs the TMA epilogue, with K whole and the operands not swapped"
         if signature.reduces == "column" and self.chunk_n != PARTIAL_COLUMNS:
             return f"a reduction along the rows needs chunks of {PARTIAL_COLUMNS} columns"
-        if signature.groups == "n":
+        if signature.packing and (config.split != "cluster" or config.consumer_rows != BLOCK_ROWS):
+            return (
+                "a packed weight needs a cluster's epilogue, and a consumer for each block of rows"
+            )
+        if signature.groups == "n" and not signature.packing:
             return "groups along N are computed as their transpose"
         if (signature.groups == "k" or signature.promotes) and config.pingpong:
             return "ping-pong needs equally long tiles, and main loops that never pause"
@@ -145,7 +151,7 @@ class KernelSpec:
     def stages(self, width: int) -> int:
         row_bytes = self.config.tile_k * self.signature.item_bytes
         room = self.pipeline_bytes // ((self.config.tile_m + self.stage_rows(width)) * row_bytes)
-        return min(room, self.most_stages)
+        return min(room, self.most_stages) if self.config.narrowest else self.config.stages
 
     @property
     def most_stages(self) -> int:
@@ -178,9 +184,31 @@ class KernelSpec:
         return self.config.tile_n // self.signature.parts
 
     @property
+    def b_rows(self) -> int:
+        """Those of a stage. Beside packed weights they serve the gate and `up` alike."""
+        return self.columns if self.signature.packing else self.config.tile_n
+
+    @property
+    def run_bytes(self) -> int:
+        """The bytes of a packed weight that one consumer takes in a step."""
+        assert self.signature.packing is not None
+        return self.signature.packing.block_bytes * (self.config.tile_k // BLOCK_DEPTH)
+
+    @property
+    def a_bytes(self) -> int:
+        """The size of a's stages, up to where a swizzle's pattern can start."""
+        config, signature = self.config, self.signature
+        stage = config.tile_m * config.tile_k * signature.item_bytes
+        if signature.packing:
+            stage = config.consumers * signature.parts * self.run_bytes
+        return ceil_div(config.stages * stage, 1024) * 1024
+
+    @property
     def _least_pipeline_bytes(self) -> int:
-        config, rows = self.config, self.config.tile_m + self.config.tile_n
-        return config.stages * rows * config.tile_k * self.signature.item_bytes
+        config = self.config
+        return (
+            self.a_bytes + config.stages * self.b_rows * config.tile_k * self.signature.item_bytes
+        )
 
     @cached_property
     def piece_rows(self) -> tuple[int, ...]:

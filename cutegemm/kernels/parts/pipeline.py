@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass._mlir.dialects import llvm
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.parts.named_barriers import await_start, start_producer, sync_consumers
@@ -125,6 +126,16 @@ class Pipeline:
 
     def release(self, position: Uint32) -> None:
         self.release_stage(self.stage(position))
+
+    def release_if(self, condition: cutlass.Boolean, position: Uint32) -> None:
+        """As `release` within one block, but with no branch.
+
+        With a branch between two groups whose operand A is in registers, ptxas serialises them.
+        """
+        text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p mbarrier.arrive.shared.b64 _, [$0]; }"
+        arrives = Int32(condition & (cute.arch.lane_idx() == 0))
+        operands = [(self.empty + self.stage(position)).toint().ir_value(), arrives.ir_value()]
+        llvm.inline_asm(None, operands, text, "r,r,~{memory}", has_side_effects=True)
 
     @cute.jit
     def release_stage(self, stage: Int32) -> None:

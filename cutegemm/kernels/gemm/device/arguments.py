@@ -37,7 +37,7 @@ class Tensors(NamedTuple):
     """Each matrix is followed by two batch modes."""
 
     a: tuple  # (M, K)
-    b: tuple  # (N, K): one, or a gate and an up
+    b: tuple  # (N, K). Either may be two: a gate and an up.
     outs: tuple  # (M, N), as are the loads
     loads: tuple  # in the order of `Signature.tensor_loads`
     block_scales: tuple  # a's and b's (ROW or block of rows, K_BLOCK)
@@ -71,11 +71,12 @@ class Tensors(NamedTuple):
             return _tensor(at[f"block_scales{operand}"], "float32", shape, strides, None)
 
         b_dtype = signature.b_dtype or signature.dtype
-        weights = ("b", "up")[: signature.parts]
+        ups = ("up",) * signature.gated
+        of_a, of_b = (("a", *ups), ("b",)) if signature.packing else (("a",), ("b", *ups))
         outs = [at[f"out{i}"] for i in range(signature.outputs)]
         return Tensors(
-            (named("a", signature.dtype, (m, k, *batch), a, a_major),),
-            tuple(named(x, b_dtype, (n, k, *batch), b, b_major) for x in weights),
+            tuple(named(x, signature.dtype, (m, k, *batch), a, a_major) for x in of_a),
+            tuple(named(x, b_dtype, (n, k, *batch), b, b_major) for x in of_b),
             tuple(_tensor(x, signature.out_dtype, (m, n, *batch), out, out_major) for x in outs),
             tuple(map(loaded, signature.tensor_loads, others)),
             tuple(map(scales, (0, 1), signature.block_scaling or ())),

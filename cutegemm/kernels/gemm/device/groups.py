@@ -73,6 +73,11 @@ class GroupScheduler(Scheduler):
     def part(self, index: Int, first: Int, end: Int) -> Work:
         """Along K the groups differ in depth, so the schedule's steps stand for equal parts."""
         group, m, n, start, stop = self.entry(index)
+        if self.spec.signature.groups == "n":
+            work = self._work((n, m, (group, 0)), first, end)
+            return work._replace(
+                left=(left := start + work.left), right=least(left + self.width, stop)
+            )
         work = self._work((m, n, (group, 0)), first, end)
         if self.spec.signature.groups == "m":
             return work._replace(top=start + work.top, bottom=stop)
@@ -111,9 +116,12 @@ class Listing(NamedTuple):
 def launch_listing(
     spec: KernelSpec, at: dict, geometry: Geometry, mOut: cute.Tensor, stream: cuda.CUstream
 ) -> None:
-    m, _, k, groups, _ = geometry.sizes
+    *extents, groups, _ = geometry.sizes
     mOffsets = cute.make_tensor(cute.make_ptr(Int32, at["offs"], cutlass.AddressSpace.gmem), groups)
-    extent, last_blocks = (m, CLEARING_BLOCKS) if spec.signature.groups == "m" else (k, 1)
+    mode = "mnk".index(str(spec.signature.groups))
+    extent, last_blocks = extents[mode], 1 if mode == 2 else CLEARING_BLOCKS
+    if mode == 1:  # from here on the groups' mode comes first
+        mOut = cute.make_tensor(mOut.iterator, cute.select(mOut.layout, [1, 0, 2, 3]))
     list_tiles(spec, Listing(mOffsets, extent, mOut, geometry.schedule), at["tile_list"]).launch(
         grid=(cutlass.min(groups, LISTING_BLOCKS) + last_blocks, 1, 1),
         block=(THREADS, 1, 1),
@@ -150,7 +158,7 @@ def list_tiles(spec: cutlass.Constexpr[KernelSpec], listing: Listing, tile_list:
     if block >= listers:
         if (block == listers) & (thread == 0):
             entries[0, 0] = before
-        if cutlass.const_expr(spec.signature.groups == "m"):
+        if cutlass.const_expr(spec.signature.groups != "k"):
             for row in cutlass.range(start + block - listers, extent, CLEARING_BLOCKS, unroll=1):
                 for column in cutlass.range(thread, mOut.shape[1], THREADS):
                     mOut[row, column, 0, 0] = mOut.element_type(0)
@@ -174,6 +182,6 @@ def _scan(spec: cutlass.Constexpr, listing: Listing, count: Int32) -> tuple[Int3
 
 
 def _tiles_m(spec: KernelSpec, size: Int32, mOut: cute.Tensor, schedule: Schedule) -> Uint32:
-    rows = Uint32(size if spec.signature.groups == "m" else mOut.shape[0])
-    tiles = ceil_div(rows, spec.config.tile_m)
+    rows = Uint32(mOut.shape[0] if spec.signature.groups == "k" else size)
+    tiles = ceil_div(rows, spec.columns if spec.signature.groups == "n" else spec.config.tile_m)
     return schedule.cluster_m.divmod(tiles + schedule.cluster_m.value - 1)[0]

@@ -24,6 +24,7 @@ from cutegemm.kernels.gemm.device.cluster_split import ClusterEpilogue
 from cutegemm.kernels.gemm.device.fusion import EpilogueArguments, Fusion
 from cutegemm.kernels.gemm.device.loader import Loader, describe_operands
 from cutegemm.kernels.gemm.device.mainloop import FixedMainLoop, MainLoop, stage_panels
+from cutegemm.kernels.gemm.device.packed import PackedLoader, UnpackingMainLoop
 from cutegemm.kernels.gemm.device.promotion import PromotingMainLoop
 from cutegemm.kernels.gemm.device.staging import Staging, StagingMaps
 from cutegemm.kernels.gemm.device.strided_epilogue import StridedEpilogue
@@ -81,6 +82,7 @@ def kernel_name(spec: KernelSpec) -> str:
         "pingpong" * config.pingpong,
         "swapped" * (signature.out_major == "m"),
         signature.dtype,
+        signature.packing.code if signature.packing else "",
         "grouped" * bool(signature.groups),
         "joined" * bool(spec.joined_names),
         *(load.name for load in signature.tensor_loads),
@@ -138,7 +140,7 @@ def gemm_kernel(
             for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
                     operand = x, operands[x], stages[x], policies[x]
-                    roles.produce(scheduler, Loader.create(spec, pipeline, scheduler, *operand))
+                    roles.produce(scheduler, make_loader(spec, pipeline, scheduler, operand))
             if cutlass.const_expr(spec.signature.block_scaling):
                 if warp >= producer_warp + 2:
                     scales = ScaleLoader(spec, pipeline, warp % 2, block_scales, sScales)
@@ -176,10 +178,19 @@ def count_arrivals(spec: KernelSpec, pipeline: Pipeline) -> tuple[int, Int32 | i
     return loaders + scale_lanes, 4 * spec.config.team * (pipeline.blocks + scale_lanes)
 
 
+def make_loader(spec: KernelSpec, pipeline: Pipeline, scheduler: Scheduler, operand: tuple) -> Any:
+    index, tensors, (_, memory), policy = operand
+    if spec.signature.packing and index == 0:
+        return PackedLoader(spec, pipeline, tensors, memory, policy)
+    return Loader.create(spec, pipeline, scheduler, *operand)
+
+
 def make_main_loop(
     spec: KernelSpec, schedule: Schedule, pipeline: Pipeline, stages: tuple, sScales: tuple
 ) -> MainLoop:
     part = cute.arch.warp_idx() // 4 % spec.config.team  # which rows of a tile are this consumer's
+    if spec.signature.packing:
+        return UnpackingMainLoop.create(spec, pipeline, stages, part)
     if spec.config.narrowest:
         return AnyWidthMainLoop.create(spec, pipeline, stages, part, Int32(schedule.variant))
     plain = FixedMainLoop.create(spec, pipeline, tuple(panels.at(x) for panels, x in stages), part)
@@ -221,5 +232,6 @@ def allocate_stages(spec: KernelSpec, shared: SmemAllocator, schedule: Schedule)
     sA = shared.allocate_array(
         a.dtype, spec.pipeline_bytes // spec.signature.item_bytes, byte_alignment=1024
     )
-    stages = Int32(schedule.stages) if flexible else spec.config.stages
-    return (a, sA), (b, cute.recast_ptr(sA + stages * a.buffer_size, dtype=b.dtype))
+    fixed = spec.a_bytes // spec.signature.item_bytes
+    size = Int32(schedule.stages) * a.buffer_size if flexible else fixed
+    return (a, sA), (b, cute.recast_ptr(sA + size, dtype=b.dtype))

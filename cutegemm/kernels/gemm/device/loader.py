@@ -41,8 +41,11 @@ class SharedTile(NamedTuple):
     @property
     def rows(self) -> Int32 | int:
         """The rows that one tensor has in a stage."""
-        rows = self.panels.shape[0]
-        return rows // 2 if self.operand and self.spec.signature.gated else rows
+        return (
+            self.spec.columns
+            if self.operand and self.spec.signature.gated
+            else self.panels.shape[0]
+        )
 
     @property
     def slice_lines(self) -> Int32 | int:
@@ -50,7 +53,7 @@ class SharedTile(NamedTuple):
 
     @property
     def fits_edge(self) -> bool:
-        return bool(self.panels.major) and (self.operand == 1 or self.spec.signature.groups != "m")
+        return bool(self.panels.major) and self.spec.signature.groups != "mn"[self.operand]
 
     def piece_rows(self, edge: Int32) -> Int32 | int:
         if self.fits_edge:
@@ -72,7 +75,7 @@ def describe_operands(
     spec: KernelSpec, tensors: Tensors, schedule: Schedule, width: Int32 | None
 ) -> tuple[tuple, ...]:
     """Make a's and b's tensor maps. An operand that TMA cannot address stays a plain tensor."""
-    aligned = (spec.signature.a_aligned, spec.signature.b_aligned)
+    aligned = (spec.signature.a_aligned and not spec.signature.packing, spec.signature.b_aligned)
     sharers = (Int32(schedule.cluster_n), Int32(schedule.cluster_m.value))
     panels = stage_panels(spec, width)
     return tuple(

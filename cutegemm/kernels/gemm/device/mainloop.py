@@ -23,7 +23,7 @@ def stage_panels(spec: KernelSpec, width: Int32 | int | None = None) -> tuple[Pa
         span = SWIZZLE_BYTES // signature.item_bytes if major == "k" else piece_rows
         return Panels(DTYPES[dtype], (rows, config.tile_k, config.stages), int(major == "k"), span)
 
-    b_rows = config.tile_n if width is None else spec.stage_rows(width)
+    b_rows = spec.b_rows if width is None else spec.stage_rows(width)
     return (
         panels(signature.dtype, config.tile_m, signature.a_major, spec.piece_rows[0]),
         panels(signature.b_dtype or signature.dtype, b_rows, signature.b_major, spec.piece_rows[1]),
@@ -31,7 +31,9 @@ def stage_panels(spec: KernelSpec, width: Int32 | int | None = None) -> tuple[Pa
 
 
 def wgmma(spec: KernelSpec) -> cute.TiledMma:
-    return tiled_mma(*stage_panels(spec))
+    """Make the instruction that spans a tile's accumulators."""
+    a, b = stage_panels(spec)
+    return tiled_mma(a, b._replace(shape=(spec.config.tile_n, *b.shape[1:])))
 
 
 @dataclass(frozen=True)
