@@ -58,6 +58,8 @@ NAMES = {
     # Operators
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
     "grouped_mm": "torch:ops.aten._grouped_mm",
+    "int4pack_mm": "torch:_weight_int4pack_mm",
+    "to_int4pack": "torch:_convert_weight_to_int4pack",
     "int_mm": "torch:ops.aten._int_mm",
     "scaled_mm": "torch:ops.aten._scaled_mm",
     "unsafe_view": "torch:ops.aten._unsafe_view",

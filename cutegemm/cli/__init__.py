@@ -14,6 +14,8 @@ import cutegemm
 from cutegemm.encoding import spell_in_ascii_where_needed
 
 COMMANDS = ("demo", "bench", "explain", "tune", "layout", "doctor")
+# The module that runs the suites whose names begin with each word.
+SUITE_FAMILIES = {"attention": "attention", "rows": "rows", "loss": "rows", "int4": "int4"}
 
 
 class CommandError(Exception):
@@ -39,10 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # These benchmarks have flags of their own. But for models, the word is also a suite's name.
     if argv[:2] == ["bench", "models"]:
         parser, argv = _benchmark_parser("models"), argv[2:]
-    elif argv[:1] == ["bench"] and "".join(argv[1:2]).startswith("attention"):
-        parser, argv = _benchmark_parser("attention"), argv[1:]
-    elif argv[:1] == ["bench"] and "".join(argv[1:2]).startswith(("rows", "loss")):
-        parser, argv = _benchmark_parser("rows"), argv[1:]
+    elif argv[:1] == ["bench"] and (own := SUITE_FAMILIES.get("".join(argv[1:2]).split("-")[0])):
+        parser, argv = _benchmark_parser(own), argv[1:]
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
