@@ -133,7 +133,6 @@ def test_exact_in_the_emulator(make, packing, tile):
         (gated, "int4/128", BF16),
         (grouped, "int4/128", BF16),
     ],
-    ids=str,
 )
 def test_exact_in_every_kernel(make, packing, dtype, tile):
     for shape, splits in (((13, 200, 72), 1), ((150, 1096, 4304), 3), ((13, 72, 16512), 8)):

@@ -147,7 +147,7 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     a_steps = a_streams and _prefetch_bytes(m * k * size, all_shared) // (config.tile_k * size)
     b_steps = b_streams and _prefetch_bytes(n * k * size, all_shared) // (config.tile_k * size)
     if spec.signature.packing:
-        a_steps = config.stages
+        a_steps = 1
     schedule = Schedule.of(
         (down, across),
         batch,

@@ -7,22 +7,22 @@ from cutegemm.kernels.gemm.signature import Signature
 from cutegemm.kernels.parts.hardware import ceil_div
 from cutegemm.runtime.device import Device
 
-MOST_ROWS = 512  # of the activations. With more, unpacking the weight once is faster.
-
-# The weight's rows, the activations' rows, the depth of a step, and the blocks on an SM.
-TILES = ((64, 16, 256, 3), (64, 64, 128, 2), (128, 128, 128, 1))
+MOST_ROWS = 768  # of the activations. With more, unpacking the weight once is faster.
+TILE_ROWS = 128  # of the weight: two consumers
 MOST_STAGES = 6
 SPLITS = (1, 2, 3, 4, 6, 8)
-START_DEPTH = 512  # a block's start and end take about as long as so much of K
+START_DEPTH = 768  # a block's start and end take about as long as so much of K
+LONE_BLOCK = 1.12  # how much slower a block is if its SM has room for another
 
 
 def list_packed(signature: Signature) -> list[KernelConfig]:
-    """Give each tile the most stages that fit."""
-    found = []
-    for rows, tokens, depth, blocks in TILES:
-        shape = {"tile_k": depth, "consumers": rows // 64, "blocks_per_sm": blocks}
+    """List the tiles from the narrowest, each with the most stages that fit."""
+    assert signature.packing is not None
+    parts, found = signature.parts, []
+    deep = 256 if signature.packing.bits * parts == 4 else 128  # so that a stage has about 16 KB
+    for width, depth, blocks in ((16 * parts, deep, 2), (64, 128, 2), (128 * parts, 128, 1)):
         configs = (
-            KernelConfig(rows, tokens * signature.parts, stages, split="cluster", **shape)  # type: ignore[arg-type]
+            KernelConfig(TILE_ROWS, width, stages, depth, split="cluster", blocks_per_sm=blocks)
             for stages in range(MOST_STAGES, 1, -1)
         )
         found += [x for x in configs if not spec_for(signature, x, True).misfit][:1]
@@ -30,24 +30,21 @@ def list_packed(signature: Signature) -> list[KernelConfig]:
 
 
 def choose_packed(problem: Problem, device: Device) -> Choice:
-    signature = problem.signature()
-    matrices = problem.batch[0] * problem.batch[1]
+    """Groups count as a batch of their mean size."""
+    signature, matrices = problem.signature(), problem.batch[0] * problem.batch[1]
     if problem.groups:
         matrices = min(matrices, problem.m)
-    rows = ceil_div(problem.m, matrices) if problem.groups else problem.m
+    width = ceil_div(problem.m, matrices if problem.groups else 1) * signature.parts
     *narrow, widest = list_packed(signature)
-    config = next((x for x in narrow if x.tile_n >= rows * signature.parts), widest)
-    across = ceil_div(rows * signature.parts, config.tile_n)
-    tiles, steps = (
-        matrices * across * ceil_div(problem.n, config.tile_m),
-        ceil_div(problem.k, config.tile_k),
-    )
+    config = next((x for x in narrow if x.tile_n >= width), widest)
+    tiles = matrices * ceil_div(width, config.tile_n) * ceil_div(problem.n, TILE_ROWS)
+    steps = ceil_div(problem.k, config.tile_k)
 
     def busiest(splits: int) -> float:
         """Return the busiest SM's part of K. Blocks on one SM hide each other's ends."""
         blocks = ceil_div(tiles, device.clusters[splits - 1])
+        share = LONE_BLOCK if blocks < config.blocks_per_sm else blocks
         ends = ceil_div(blocks, config.blocks_per_sm) * START_DEPTH
-        alone = 1.5 if blocks == 1 < config.blocks_per_sm else 1  # too few loads are in flight
-        return blocks * ceil_div(steps, splits) * config.tile_k * alone + ends
+        return share * ceil_div(steps, splits) * config.tile_k + ends
 
     return Choice(config, True, min((x for x in SPLITS if device.clusters[x - 1]), key=busiest))
