@@ -17,9 +17,12 @@ from cutegemm.ops.rope import rope
 from cutegemm.ops.scaled_gemm import scaled_gemm
 from cutegemm.ops.softmax import softmax
 from cutegemm.ops.warm_up import warm_up
+from cutegemm.quantized.models import quantize_weights
+from cutegemm.quantized.weight import QuantizedWeight
 
 __version__ = "0.2.0"
 __all__ = [
+    "QuantizedWeight",
     "attention",
     "compile_report",
     "gated_linear",
@@ -30,6 +33,7 @@ __all__ = [
     "linear_cross_entropy",
     "mlp",
     "quantize",
+    "quantize_weights",
     "restore_linears",
     "rms_norm",
     "rope",

@@ -31,6 +31,9 @@ NAMES = {
     "without_autocast": "torch._C:_DisableAutocast",
     "SavingMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
     "RecomputingMode": "torch.utils.checkpoint:_CachedTorchDispatchMode",
+    # Tensor subclasses
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     # Copy-on-write
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "lazy_clone": "torch:_lazy_clone",
@@ -60,6 +63,7 @@ NAMES = {
     "grouped_mm": "torch:ops.aten._grouped_mm",
     "int_mm": "torch:ops.aten._int_mm",
     "scaled_mm": "torch:ops.aten._scaled_mm",
+    "to_copy": "torch:ops.aten._to_copy",
     "unsafe_view": "torch:ops.aten._unsafe_view",
 }
 
@@ -85,6 +89,10 @@ def guard_on(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def writes_an_argument(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 def is_erased(node: torch.fx.Node) -> bool:

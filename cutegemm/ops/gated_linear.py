@@ -20,6 +20,7 @@ from cutegemm.ops.activations import (
 )
 from cutegemm.ops.alignment import with_aligned_rows
 from cutegemm.ops.define import define
+from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Output
@@ -47,7 +48,10 @@ def gated_linear(
         activation, derivative: As for `gemm`.
         b_gate, b_up: Anything that broadcasts to the result.
     """
-    return GATED_LINEAR.call((x, w_gate, w_up, as_text(activation, derivative), b_gate, b_up))[0]
+    text = as_text(activation, derivative)
+    if isinstance(w_gate, Encoded):
+        return w_gate.gated_linear(x, w_up, text, b_gate, b_up)
+    return GATED_LINEAR.call((x, w_gate, w_up, text, b_gate, b_up))[0]
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from cutegemm.ops.activations import (
 from cutegemm.ops.alignment import with_aligned_rows
 from cutegemm.ops.custom_op import autocast
 from cutegemm.ops.define import define
+from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Operator, Output, as_scalar, refuse_gradient
 from cutegemm.ops.product import DTYPES, Product, activation_terms, matmul_shape, wide
@@ -61,6 +62,11 @@ def gemm(
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = as_scalar("alpha", alpha), as_scalar("beta", beta)
     text = as_text(activation, derivative)
+    if isinstance(b, Encoded):
+        refused = {"alpha": alpha != 1, "beta": beta != 1, "out": out is not None}
+        refused["out_dtype"] = out_dtype not in (None, b.dtype)
+        after = {"activation": text, "gamma": gamma, "post_residual": post_residual}
+        return b.gemm(a, refused, bias=bias, residual=c, **after)
     return GEMM.call(
         (a, b, bias, c, text, alpha, beta, out_dtype, gamma, post_residual, None), out
     )[0]
@@ -84,6 +90,11 @@ def linear(
     the weight's gradient to that in its epilogue, and gives autograd none.
     """
     text = as_text(activation, derivative)
+    if isinstance(weight, Encoded):
+        if weight_grad is not None:
+            raise ValueError("a QuantizedWeight has no gradient: leave weight_grad out")
+        after = {"activation": text, "gamma": gamma, "post_residual": post_residual}
+        return weight.linear(x, bias=bias, residual=residual, **after)
     fields = x, weight, bias, residual, text, 1.0, 1.0, None, gamma, post_residual, weight_grad
     return LINEAR.call(fields)[0]
 

@@ -15,6 +15,7 @@ from cutegemm.kernels.gemm.problem import Problem
 from cutegemm.kernels.gemm.signature import Groups
 from cutegemm.ops.alignment import with_aligned_rows
 from cutegemm.ops.define import define
+from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gradients import Wanted, sum_to
 from cutegemm.ops.operator import Output, check_tensor, refuse_gradient
 from cutegemm.ops.product import Product, matmul_shape, wide
@@ -50,6 +51,10 @@ def grouped_gemm(
         scale_a, scale_b, fast_accum: For 8-bit operands grouped along M, as for `scaled_gemm`:
             (M, 1) and (G, 1, N), or (M, ⌈K/128⌉) and (G, ⌈K/128⌉, ⌈N/128⌉).
     """
+    if isinstance(b, Encoded):
+        refused = {"out": out is not None, "out_dtype": out_dtype not in (None, b.dtype)}
+        refused["scales"] = scale_a is not None or scale_b is not None
+        return b.gemm(a, refused, offs=offs)
     return GROUPED_GEMM.call((a, b, offs, scale_a, scale_b, out_dtype, fast_accum), out)[0]
 
 
