@@ -19,6 +19,7 @@ TERMS = {
     "grad_sum": "residual",
     "b_gate": "bias",
     "b_up": "up's bias",
+    "up_bias": "up's bias",
 }  # the report's words for arguments
 TERMS |= {name: name for name in ("bias", "gamma", "post_residual")}
 

@@ -14,6 +14,7 @@ from cutegemm.backend.gating import find_gated_pairs
 from cutegemm.backend.layer_norms import fuse_residual_gradients
 from cutegemm.backend.nodes import mark_backward
 from cutegemm.backend.norms import find_rms_norms, fuse_across_products, fuse_alone
+from cutegemm.backend.packed import fuse_packed
 from cutegemm.backend.packing import find_projections, pack
 from cutegemm.backend.padding import pad_result, pad_shared_operands
 from cutegemm.backend.products import is_product, normalise, refusal
@@ -35,6 +36,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     graph.eliminate_dead_code()
     mark_backward(graph)
     normalise(graph, any_device)
+    packed = fuse_packed(graph, any_device)
     products = []
     for product in filter(is_product, graph.nodes):
         if reason := refusal(product, any_device):
@@ -76,7 +78,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     sort_topologically(graph)
 
     pad_shared_operands(sorted(notes))
-    notes |= {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
+    notes |= packed | {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
     for call in sorted(notes):
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])

@@ -105,7 +105,7 @@ class QuantizedWeight(Encoded):
         return values.mT if transposed else values
 
     def to_codes(self) -> Codes:
-        """Return the arguments of `from_codes`. They are of (N, K) even if this is its transpose."""
+        """Return the arguments of `from_codes`. They are of (N, K), even for its transpose."""
         format, group, text, rows, depth, dtype, _ = self.encoding
         packing, column_groups = Packing.parse(text), None
         codes, scales, zeros = unpack(self.packed, packing, rows, depth, dtype)
@@ -131,6 +131,12 @@ class QuantizedWeight(Encoded):
         """A pickle holds the stored layout, so that it outlives the kernel's packing."""
         parts = stored.write(self.to_codes(), self.encoding.transposed)
         return from_stored, (*parts, isinstance(self, nn.Parameter))
+
+    def _stable_hash_for_caching(self) -> str:
+        """torch.compile's cache asks for this, by this name."""
+        return repr(
+            (self.encoding, self.shape, self.device, self.order is None, self.requires_grad)
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         return ["packed"] if self.order is None else ["packed", "order"], self.encoding
