@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cutegemm.kernels.rows.planner import MAX_STAGED_BYTES
+from cutegemm.kernels.rows.spec import MAX_THREADS
 from cutegemm.lab.library import emulate_product, small_gpu
 from cutegemm.runtime.compiler import compile_kernels
 from cutegemm.runtime.device import H100_SXM, MAX_CLUSTER
@@ -26,7 +27,7 @@ EMULATED = {
     "ragged rows in a cluster": (lambda x: softmax(x(2, 20001)), "blocks.*in shared memory"),
     "columns": (lambda x: softmax_backward(x(2, 37, 9, dtype=FP32), 1), "read again"),
     "a norm of heads": (lambda x: add_norm(x(3, 2, 5, 72)[:, 1], centred=True), "× 8"),
-    "a norm's gradient": (lambda x: norm_backward(x(19, 1000)), "× 8"),
+    "a norm's gradient": (lambda x: norm_backward(x(19, 776)), "× 8"),
     "rope": (lambda x: rope(x(2, 3, 2, 5, 72)[:, :, 1].transpose(1, 2), 2, 3, 32), "× 8"),
 }
 
@@ -55,11 +56,7 @@ def test_every_width_is_covered_by_one_of_a_few_kernels(make):
         spec, geometry, _ = make(maker("meta")(3, width)).plan(H100_SXM)
         lanes, levels, _, cluster, parts = geometry.tiling
         assert lanes * cluster * parts * spec.chunks * spec.vector >= width
-        assert (
-            lanes * levels <= spec.max_threads
-            and lanes * levels % 32 == 0
-            and cluster <= MAX_CLUSTER
-        )
+        assert lanes * levels <= MAX_THREADS and lanes * levels % 32 == 0 and cluster <= MAX_CLUSTER
         assert not spec.staged or lanes * parts * spec.part_bytes <= MAX_STAGED_BYTES
         assert cluster == 1 or lanes > 32  # the block's barrier also guards the cluster's slots
         specs.add(spec)

@@ -29,8 +29,6 @@ THREADS = 128  # of a block, unless one row needs more
 MORE_THREADS = 256  # for long rows, and where each block leaves partial sums
 STAGED_BYTES = 32 * 1024  # of a block, while the cluster can still grow
 MAX_STAGED_BYTES = SM_SHARED_BYTES - 2 * RESERVED_SHARED_BYTES
-HELD_LANES = MAX_THREADS  # the most whose registers hold a row
-THREE_LANES = 32
 ROPE_HEADS = 4  # for which a thread loads cos and sin once
 
 
@@ -141,7 +139,7 @@ def _lanes(spec: RowSpec, width: int) -> int:
 def _tile(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
     """A row stays in a block's registers if it fits, and else in a cluster's shared memory."""
     options = [replace(spec, chunks=chunks) for chunks in _chunk_counts(spec)]
-    if fitting := [each for each in options if _lanes(each, width) <= HELD_LANES]:
+    if fitting := [each for each in options if _lanes(each, width) <= MAX_THREADS]:
         spec = min(fitting, key=lambda each: each.chunks * _lanes(each, width))
         lanes = _lanes(spec, width)
         levels = max(THREADS // lanes, 1)
@@ -170,7 +168,7 @@ def _chunk_counts(spec: RowSpec) -> tuple[int, ...]:
 def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
     """A row gets the lanes that fill the GPU, while a block's rows still span a sector."""
     spec = replace(spec, chunks=16 if spec.kind == "softmax" else 4, long=True, columns=True)
-    filling = min(ceil_div(device.sms * MAX_THREADS, rows), WARP)
+    filling = min(ceil_div(device.sms * spec.resident_threads, rows), WARP)
     wanted = max(filling, MAX_THREADS // _power_of_two(rows))
     lanes = _power_of_two(min(wanted, ceil_div(width, spec.chunks)))
     levels, parts = MAX_THREADS // lanes, ceil_div(width, lanes * spec.chunks)
@@ -180,15 +178,11 @@ def _tile_columns(spec: RowSpec, rows: int, width: int, device: Device) -> tuple
 def _tile_backward(spec: RowSpec, rows: int, width: int, device: Device) -> tuple[RowSpec, Tiling]:
     """A thread keeps the same columns in every row, and their sums in its registers."""
     spec = replace(spec, chunks=2 if spec.vector > 1 else 4)
-    needed, three = _lanes(spec, width), replace(spec, chunks=3)
-    lanes = _lanes(three, width)
-    if spec.vector > 1 and lanes <= THREE_LANES and 3 * lanes < 2 * needed:
-        levels = three.max_threads // lanes
-        return three, Tiling(lanes, levels, min(device.sms, ceil_div(rows, levels)))
+    needed = _lanes(spec, width)
     cluster = min(_power_of_two(ceil_div(needed, MAX_THREADS)), MAX_CLUSTER)
     parts = ceil_div(needed, cluster * MAX_THREADS)
     lanes = _lanes(spec, ceil_div(width, cluster * parts))
     levels = max(MORE_THREADS // lanes, 1)
-    resident = device.clusters[cluster - 1] * (MAX_THREADS // (lanes * levels))
+    resident = device.clusters[cluster - 1] * (spec.resident_threads // (lanes * levels))
     tiling = Tiling(lanes, levels, min(resident, ceil_div(rows, levels)), cluster, parts)
     return replace(spec, clustered=cluster > 1, long=parts > 1), tiling

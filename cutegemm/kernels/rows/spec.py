@@ -70,16 +70,10 @@ class RowSpec:
         return self.kind.endswith("norm_backward")
 
     @property
-    def max_threads(self) -> int:
-        """Of a block. With fewer, a thread has the registers for three chunks and their sums."""
-        return 3 * MAX_THREADS // 4 if self.persistent and self.chunks == 3 else MAX_THREADS
-
-    @property
-    def blocks_per_sm(self) -> int:
-        """Of that size. Two leave a thread 64 registers."""
-        return 1 if self.early or self.columns or self.kind.endswith(("backward", "rope")) else 2
-
-    carveout = 100
+    def resident_threads(self) -> int:
+        """How many fit an SM, which limits each to 64 registers or to 128."""
+        roomy = self.early or self.columns or self.kind.endswith(("backward", "rope"))
+        return MAX_THREADS if roomy else 2 * MAX_THREADS
 
 
 class Tiling(NamedTuple):

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64
 
 from cutegemm.kernels.rows.device import norms, rope, softmax, sums
 from cutegemm.kernels.rows.device.block import Block, shared_bytes
-from cutegemm.kernels.rows.spec import MAX_LEADING, Geometry, RowSpec, Tiling
+from cutegemm.kernels.rows.spec import MAX_LEADING, MAX_THREADS, Geometry, RowSpec, Tiling
 
 BODIES = {
     "softmax": softmax.forward,
@@ -35,11 +35,11 @@ def host_function(spec: RowSpec) -> tuple[Callable, tuple]:
             grid=(tiling.clusters, tiling.cluster, 1),
             cluster=(1, tiling.cluster, 1) if spec.clustered else None,
             block=(*(tiling.lanes, tiling.levels)[:: -1 if spec.columns else 1], 1),
-            max_number_threads=(spec.max_threads, 1, 1),
-            min_blocks_per_mp=spec.blocks_per_sm,
+            max_number_threads=(MAX_THREADS, 1, 1),
+            min_blocks_per_mp=spec.resident_threads // MAX_THREADS,
             smem=shared_bytes(spec, tiling),
             # With the GEMM's carveout, the two can share an SM while one ends and the other begins.
-            preferred_smem_carveout=spec.carveout,
+            preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,
         )
