@@ -17,6 +17,7 @@ from cutegemm.ops.rope import rope
 from cutegemm.ops.scaled_gemm import scaled_gemm
 from cutegemm.ops.softmax import softmax
 from cutegemm.ops.warm_up import warm_up
+from cutegemm.quantized.files import load_weights, save_weights
 from cutegemm.quantized.models import quantize_weights
 from cutegemm.quantized.weight import QuantizedWeight
 
@@ -31,12 +32,14 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "load_weights",
     "mlp",
     "quantize",
     "quantize_weights",
     "restore_linears",
     "rms_norm",
     "rope",
+    "save_weights",
     "scaled_gemm",
     "softmax",
     "swap_linears",

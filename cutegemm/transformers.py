@@ -1,5 +1,7 @@
 """Importing this module makes `attn_implementation="cutegemm"` known to transformers.
 
+It also has `quantized_config`, for loading quantised checkpoints.
+
 It is apart from the package's own import, because importing transformers takes seconds.
 """
 
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cutegemm.ops.attention import attention
+from cutegemm.quantized.pretrained import quantized_config
+
+__all__ = ["attention_forward", "quantized_config"]
 
 NAME = "cutegemm"
 # What some models pass for an implementation to apply, and attention has no argument for.

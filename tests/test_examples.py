@@ -44,7 +44,8 @@ def output_of(name, *arguments, **environment):
 
 
 def test_every_example_is_listed():
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, "measuring"}
+    others = "measuring", "perplexity"  # which tests/quantized runs
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, *others}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

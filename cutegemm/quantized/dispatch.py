@@ -37,8 +37,11 @@ def on_function(cls: type, function: Any, types: Any, args: tuple = (), kwargs: 
                 return linear(weight, x, bias=args[2] if len(args) > 2 else kwargs.get("bias"))
             if function in MATMULS and weight.encoding.transposed and not kwargs:
                 return linear(weight, x, True)
-        if not torch.compiler.is_dynamo_compiling() and function == SET_DATA:
-            return _set_data(*args)
+        if not torch.compiler.is_dynamo_compiling():
+            if function == SET_DATA:
+                return _set_data(*args)
+            if function is Tensor.storage:  # as safetensors asks
+                raise RuntimeError("a QuantizedWeight has no storage: call cutegemm.save_weights")
         return function(*args, **kwargs)
 
 

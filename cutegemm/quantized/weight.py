@@ -134,9 +134,8 @@ class QuantizedWeight(Encoded):
 
     def _stable_hash_for_caching(self) -> str:
         """torch.compile's cache asks for this, by this name."""
-        return repr(
-            (self.encoding, self.shape, self.device, self.order is None, self.requires_grad)
-        )
+        layout = self.shape, self.device, self.packed.storage_offset(), self.order is None
+        return repr((self.encoding, layout, self.requires_grad, self.packed.is_inference()))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         return ["packed"] if self.order is None else ["packed", "order"], self.encoding

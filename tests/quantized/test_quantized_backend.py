@@ -17,7 +17,7 @@ def dequantized(model):
     """The same model in float32, with the values that the quantised weights stand for."""
     model = copy.deepcopy(model)
     for layer in model.modules():
-        if isinstance(getattr(layer, "weight", None), QuantizedWeight):
+        if isinstance(dict(layer.named_parameters()).get("weight"), QuantizedWeight):
             layer.weight = nn.Parameter(layer.weight.dequantize(), requires_grad=False)
     return model.float()
 
