@@ -149,6 +149,7 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
             return NotImplemented  # the other parts of the weight have the same order
         weight.order.copy_(source.order)
     weight.packed.copy_(source.packed, non_blocking)
+    torch.autograd.graph.increment_version(weight.packed)  # which a backward pass may be holding
     return weight
 
 

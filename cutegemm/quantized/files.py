@@ -18,7 +18,8 @@ def save_weights(state_dict: Mapping[str, Tensor], path: str | os.PathLike) -> N
 
     if os.path.lexists(path):
         raise FileExistsError(f"{path} exists: remove it, or pass another path")
-    tensors, metadata = {}, {"format": "pt"}
+    tensors: dict[str, Tensor] = {}
+    metadata = {"format": "pt"}
     for name, tensor in state_dict.items():
         if isinstance(tensor, QuantizedWeight):
             parts, header = stored.write(tensor.to_codes(), tensor.encoding.transposed)

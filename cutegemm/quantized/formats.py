@@ -14,6 +14,7 @@ from cutegemm.ops.product import INPUT_DTYPES
 BLOCK = 128  # the side of a square that shares a scale
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX, E2M1_MAX = 448.0, 6.0
+FLOAT_EXPONENT = 0x7F800000
 SHARED = ("row", "block", "tensor")
 
 
@@ -188,7 +189,7 @@ def round_to_nearest(
     if not _holds(scales.isfinite() & extremes.isfinite()):
         raise ValueError(f"weight has a NaN or an infinity, or is too large for {dtype}")
     divisors = scales.float().where(scales > 0, 1)
-    x, points = x / divisors[..., None], None
+    x, points = x.div_(divisors[..., None]), None  # padding made a copy
     if format == "fp8":
         codes = x.clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
     elif default.code in TABLES:
@@ -209,7 +210,7 @@ def _scales(format: str, extremes: Tensor, zeros: bool) -> Tensor:
     if format.startswith("int"):
         return (extremes.sum(0) if zeros else 2 * largest) / (2 ** int(format[-1]) - 1)
     if format == "mxfp4":  # a power of two that brings the largest to between 4 and 8
-        return torch.exp2(torch.frexp(largest).exponent - 3.0)
+        return (largest.view(torch.int32) & FLOAT_EXPONENT).view(torch.float32) / 4
     if format == "nvfp4":  # e4m3, times one number for the matrix
         unit = largest.amax((-2, -1), keepdim=True).clamp_min(1e-30) / (E2M1_MAX * E4M3_MAX)
         return (largest / (E2M1_MAX * unit)).to(E4M3).float() * unit

@@ -71,6 +71,9 @@ def quantize_weights(
             left[name] = f"it is a {type(layer).__name__}, which may compute something else"
         elif reason := _reason_to_leave(layer.weight, owners[id(layer.weight)], dtype):
             left[name] = reason
+    for name, stack in model.named_parameters():
+        if stack.dim() == 3 and "experts" in name and not isinstance(stack, QuantizedWeight):
+            left[name] = "it is a stack of experts, which the model multiplies in its own way"
     chosen = {name: layer for name, layer in layers.items() if name not in left}
     for name, layer in chosen.items():  # before any has changed
         if not all(x.isfinite() for x in layer.weight.detach().aminmax()):

@@ -70,8 +70,8 @@ class Loader(HfQuantizer):
                 continue
             if not (layer := _linear_layer(model, name)):
                 raise ValueError(
-                    f"{name} has {', '.join(parts)} and is no linear layer of the model, as experts "
-                    "and scaled activations are not: load the checkpoint with its own library"
+                    f"{name} has {', '.join(parts)} and is no linear layer of the model. cutegemm "
+                    "loads no experts or scaled activations: use the checkpoint's own library"
                 )
             parts.pop("bias", None)
             if unknown := parts.keys() - {*method.marks, *method.others}:
@@ -102,7 +102,7 @@ class Loader(HfQuantizer):
             layer.weight = nn.Parameter(weight if is_linear else weight.T, requires_grad=False)
 
 
-def _layers_in(files: list[str], model: nn.Module) -> dict[str, dict[str, Tensor]]:
+def _layers_in(files: list[str], model: Any) -> dict[str, dict[str, Tensor]]:
     """Return the files' tensors, on the meta device, by module and as transformers renames them."""
     renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
 from cutegemm import QuantizedWeight
 from cutegemm.transformers import quantized_config
@@ -98,7 +104,8 @@ def test_conv1d_loads_and_generates(tmp_path):
 
 
 def test_other_loads_are_left_alone():
-    model = AutoModelForCausalLM.from_pretrained(FOLDER / "fp8")
+    own = FineGrainedFP8Config(dequantize=True)
+    model = AutoModelForCausalLM.from_pretrained(FOLDER / "fp8", quantization_config=own)
     assert not any(isinstance(x, QuantizedWeight) for x in model.parameters())
 
 

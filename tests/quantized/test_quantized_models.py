@@ -45,10 +45,11 @@ def test_the_report_counts_bytes_and_says_why_a_layer_is_left():
     model = nn.ModuleDict({"large": nn.Linear(512, 128), "attention": nn.MultiheadAttention(8, 1)})
     model.update({"gpt2": gpt2(), "meta": nn.Linear(8, 8, device="meta")})
     model.bfloat16()["wide"] = nn.Linear(8, 8)
+    model["experts"] = nn.ParameterList([torch.ones(2, 8, 8)])
     report = quantize_weights(model, "int4", zeros=False, skip=["*.h.*"])
     assert (report.bytes_before, report.bytes_after) == (2**17, 2**15 + 2**10)
     reasons = {"gpt2.lm_head": "tied", "meta": "not in memory", "wide": "float32"}
-    for name, reason in (reasons | {"attention.out_proj": "something else"}).items():
+    for name, reason in (reasons | {"attention.out_proj": "else", "experts.0": "stack"}).items():
         assert reason in report.left[name]
     assert "already" in quantize_weights(model, "fp8").left["large"]
 

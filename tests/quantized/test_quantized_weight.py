@@ -96,6 +96,12 @@ def test_codes_give_their_values_at_awkward_depths(depth, group, where):
     assert error(cutegemm.linear(x, ours), x.double() @ exact.double().T) < ROUNDING
 
 
+def test_rounding_leaves_a_float32_weight_as_it_is():
+    values = torch.randn(8, 128)
+    before, ours = values.clone(), QuantizedWeight.from_float(values, "int8", dtype=torch.half)
+    assert values.equal(before) and error(ours.dequantize(), values) < 0.008
+
+
 def test_the_defaults_of_from_codes():
     codes, scales = torch.randint(16, (8, 64)), randn(8, 2).half()
     exact = (codes - 8) * scales.repeat_interleave(32, 1)
@@ -186,6 +192,13 @@ def test_copies_are_apart_and_writes_take_effect():
     layer.weight.data = new = quantized(format="fp8")
     assert same(layer.weight, new)
     assert isinstance(pickle.loads(pickle.dumps(layer)).weight, nn.Parameter)
+
+
+def test_a_write_between_the_passes_is_noticed():
+    y = F.linear(randn(2, 32).requires_grad_(), ours := quantized())
+    ours.copy_(quantized())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 WRITES = {
