@@ -80,6 +80,14 @@ def test_gptqs_conventions_for_the_zero_point_differ(name, settings, tmp_path):
     assert products_error(load(edited(name, tmp_path, settings)), name) > 2
 
 
+def test_older_compressed_tensors_may_reorder_columns(tmp_path):
+    groups = torch.arange(32, dtype=torch.int32) % 2
+    folder = edited("compressed-int", tmp_path, tensors={f"{LAYERS[1]}.weight_g_idx": groups})
+    codes, scales, *_ = load(FOLDER / "compressed-int").get_submodule(LAYERS[1]).weight.to_codes()
+    ours = load(folder).get_submodule(LAYERS[1]).weight
+    assert ours.dequantize().equal((codes.int() - 8) * scales[:, groups])
+
+
 def test_a_base_model_loads_in_another_type_and_moves():
     model = load(FOLDER / "autoawq", AutoModel, dtype=torch.bfloat16)
     assert model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
