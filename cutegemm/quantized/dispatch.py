@@ -37,8 +37,11 @@ def on_function(cls: type, function: Any, types: Any, args: tuple = (), kwargs: 
                 return linear(weight, x, bias=args[2] if len(args) > 2 else kwargs.get("bias"))
             if function in MATMULS and weight.encoding.transposed and not kwargs:
                 return linear(weight, x, True)
-        if not torch.compiler.is_dynamo_compiling() and function == SET_DATA:
-            return _set_data(*args)
+        if not torch.compiler.is_dynamo_compiling():
+            if function == SET_DATA:
+                return _set_data(*args)
+            if function is Tensor.storage:  # as safetensors asks
+                raise RuntimeError("a QuantizedWeight has no storage: call cutegemm.save_weights")
         return function(*args, **kwargs)
 
 
@@ -146,6 +149,7 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
             return NotImplemented  # the other parts of the weight have the same order
         weight.order.copy_(source.order)
     weight.packed.copy_(source.packed, non_blocking)
+    torch.autograd.graph.increment_version(weight.packed)  # which a backward pass may be holding
     return weight
 
 
