@@ -16,7 +16,7 @@ from cutegemm.ops.quantize import quantize
 from cutegemm.ops.rope import rope
 from cutegemm.ops.scaled_gemm import scaled_gemm
 from cutegemm.ops.softmax import softmax
-from cutegemm.ops.warm_up import warm_up
+from cutegemm.warming import warm_up
 
 __version__ = "0.2.0"
 __all__ = [

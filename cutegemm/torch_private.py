@@ -39,6 +39,11 @@ NAMES = {
     "register_backend": "torch._dynamo:register_backend",
     "install_guard": "torch._dynamo.guards:install_guard",
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "assume": "torch:_check",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
@@ -85,6 +90,15 @@ def guard_on(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def symbolic_size(shape_env: Any, example: int, name: str) -> Any:
+    """Make a size of any value, which is traced as `example`. An example of 1 stays an int."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=example)
 
 
 def is_erased(node: torch.fx.Node) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from cutegemm.generation import compile_generate as compile_generate
 from cutegemm.ops.attention import attention
 
 NAME = "cutegemm"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from cutegemm import torch_private
 from cutegemm.backend import report
 from cutegemm.backend.activations import fix_constants
+from cutegemm.backend.ahead import Ahead, first_hopper, sketch_calls
 from cutegemm.backend.attention import take_attention
 from cutegemm.backend.checkpoints import drop_unsaved_outputs
 from cutegemm.backend.entries import listing
@@ -22,16 +22,20 @@ from cutegemm.backend.nodes import value
 from cutegemm.backend.options import Options
 from cutegemm.backend.quantization import Quantizer
 from cutegemm.backend.weights import with_quantized_weights
-from cutegemm.runtime.cache import fetch_kernels
-from cutegemm.runtime.local import local_device
+from cutegemm.ops.sketch import Sketch
 from cutegemm.torch_private import CustomGraphPass, autograd_config, compile_fx, compile_fx_inner
 
 OP_SOURCES = tuple(sorted(map(str, Path(__file__).parents[1].glob("ops/*.py"))))
 
 
 def compile_graph(
-    module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    take_calls: Callable[[set[Sketch]], None] | None = None,
 ) -> Any:
+    """The kernels of the graph's calls are compiled meanwhile, unless `take_calls` gets those."""
     parsed, graph_report = Options(mode, options), report.GraphReport()
     fix_constants(module.graph)
     as_it_is = copy.deepcopy(module).forward if parsed.dry_run else None
@@ -39,7 +43,8 @@ def compile_graph(
     take_losses(module, graph_report, any_device=parsed.dry_run)
     if parsed.quantize is None:  # or Inductor quantises in the norm's kernel
         take_layer_norms(module, any_device=parsed.dry_run)
-    steps = _Steps(parsed, graph_report)
+    ahead = Ahead(None if parsed.dry_run else first_hopper(inputs))
+    steps = _Steps(parsed, graph_report, take_calls or ahead.start)
     patches = {**parsed.inductor, "joint_custom_pre_pass": steps}
     if parsed.dry_run:  # folding would drop all that a meta output is computed from
         patches["joint_graph_constant_folding"] = False
@@ -47,20 +52,22 @@ def compile_graph(
     # stays on. It is asked after them, about the graph that they made.
     with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         compiled = compile_fx(module, inputs, steps.compile, config_patches=patches)
+    ahead.wait()
     report.graphs.append(graph_report)
-    gpus = [x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda]
-    if gpus and graph_report.fused and not parsed.dry_run:
-        # In parallel, where the first call would compile them one after another.
-        device = local_device(gpus[0])
-        fetch_kernels({spec for entry in graph_report.fused for spec in entry.kernels(device)})
     return as_it_is or compiled
 
 
 class _Steps(CustomGraphPass):
     """The two places where Inductor calls back while it compiles one graph."""
 
-    def __init__(self, options: Options, graph_report: report.GraphReport) -> None:
-        self._options, self._report = options, graph_report
+    def __init__(
+        self,
+        options: Options,
+        graph_report: report.GraphReport,
+        take_calls: Callable[[set[Sketch]], None],
+    ) -> None:
+        self._options, self._report, self._take_calls = options, graph_report, take_calls
+        self._calls: set[Sketch] = set()  # of both passes, though torch compiles the backward later
 
     def __call__(self, graph: Graph) -> None:
         """Fuse, before Inductor's own passes would pad the products for cuBLAS."""
@@ -71,6 +78,7 @@ class _Steps(CustomGraphPass):
         quantizes = self._options.quantize is not None
         fuse(graph, self._report, any_device=self._options.dry_run, will_quantize=quantizes)
         self._record("fused", graph)
+        self._calls |= sketch_calls(graph)
 
     def uuid(self) -> bytes:
         """The cached code assumes the shapes and strides that the ops declared."""
@@ -82,14 +90,15 @@ class _Steps(CustomGraphPass):
         drop_unsaved_outputs(module.graph)
         module.recompile()
         dtype = self._options.quantize
-        if dtype is None or settings.get("is_backward") or not self._report.fused:
-            return compile_inner(module, inputs, **settings)
-        if not settings.get("is_inference"):
+        is_wanted = self._report.fused and not settings.get("is_backward")
+        if dtype is not None and is_wanted and not settings.get("is_inference"):
             warnings.warn(
                 'cutegemm\'s "quantize" is for inference, and this call records gradients, so it '
                 "stays in 16 bits: call the model under torch.no_grad()",
                 stacklevel=1,
             )
+        if dtype is None or not (is_wanted and settings.get("is_inference")):
+            self._hand_calls_over()
             return compile_inner(module, inputs, **settings)
 
         constants = list(settings["static_input_idxs"])
@@ -99,11 +108,18 @@ class _Steps(CustomGraphPass):
         inputs = [unread.get(position, example) for position, example in enumerate(inputs)]
         module.recompile()
         self._record("quantized", module.graph)
+        graphs = (x.graph for x in module.modules() if isinstance(x, GraphModule))
+        self._calls = {call for graph in graphs for call in sketch_calls(graph)}
+        self._hand_calls_over()
         added = [value(node) for pair in quantizer.weights.values() for node in pair]
         constants += range(len(inputs), len(inputs) + len(added))
         settings["static_input_idxs"] = constants
         compiled = compile_inner(module, [*inputs, *added], **settings)
         return with_quantized_weights(compiled, list(quantizer.weights), set(unread))
+
+    def _hand_calls_over(self) -> None:
+        calls, self._calls = self._calls, set()
+        self._take_calls(calls)
 
     def _record(self, stage: str, graph: Graph) -> None:
         """The branches of a `torch.cond` come as graphs of their own."""

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cutegemm.ops.operator import Operator
-from cutegemm.runtime.compiler import Spec
-from cutegemm.runtime.device import Device
 from cutegemm.runtime.local import local_device
 
 
@@ -27,10 +25,6 @@ class Fused:
     def plan(self) -> str:
         """Dynamic sizes are planned again as they change. This is the plan for `shape`."""
         return str(self._on_meta.plan(local_device())) if self._on_meta else "planned at run time"
-
-    def kernels(self, device: Device) -> list[Spec]:
-        """List the kernels that the call needs at this shape."""
-        return self._on_meta.kernels(device) if self._on_meta else []
 
     def _outcome(self) -> str:
         call = " + ".join((self.call, *self.epilogue))

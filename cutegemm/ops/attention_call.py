@@ -10,7 +10,7 @@ from torch import Tensor
 from cutegemm.kernels.attention.arguments import MAX_LENGTH, Band
 from cutegemm.kernels.attention.launch import Launcher
 from cutegemm.kernels.attention.plan import Plans
-from cutegemm.kernels.attention.planner import choose_plan
+from cutegemm.kernels.attention.planner import choose_plan, list_specs
 from cutegemm.kernels.attention.problem import Problem, describe
 from cutegemm.kernels.attention.spec import MAX_WIDTH, PassName, Signature
 from cutegemm.ops.alignment import example
@@ -60,6 +60,10 @@ class AttentionCall(Operator):
 
     def kernels(self, device: Device) -> list:
         return [plan.spec for plan in self.plan(device)]
+
+    def candidates(self, device: Device) -> list:
+        signature = self.problem().signature
+        return [spec for name in self.passes(signature) for spec in list_specs(signature, name)]
 
     def launcher(self, plan: Plans, **substitutes: Any) -> Launcher:
         fields = (field.name for field in self.parameters())

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from cutegemm import torch_private
-from cutegemm.ops import checkpoint_policies
+from cutegemm.ops import checkpoint_policies, rehearsal
 from cutegemm.ops.alignment import example
 from cutegemm.ops.operator import Operator, refuse_gradient
 from cutegemm.torch_private import DispatchKey, DispatchKeySet
@@ -183,6 +183,7 @@ class _Op:
         if not any(None in shape for shape in shapes.values()):
             stand_ins = {name: x.new_empty(shapes[name]) for name, x in call.tensors()}
             dataclasses.replace(call, **stand_ins).validate()
+        rehearsal.note(call)
         return self._returned([output.empty(arguments[0]) for output in call.outputs()])
 
 

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from cutegemm import torch_private
 from cutegemm.gpu import missing_gpu
 from cutegemm.kernels.parts.hardware import TMA_ALIGNMENT
-from cutegemm.ops import custom_op, overlap
+from cutegemm.ops import custom_op, overlap, rehearsal
 from cutegemm.ops.operator import Operator, Output, check_tensor
 from cutegemm.ops.repeats import Known, Repeats
 from cutegemm.runtime.driver import context_id, describe_stream
@@ -92,6 +92,9 @@ class Definition:
         """Compute the outputs, below autograd. `known` is that of the call that saves nothing."""
         if known is None or saves:
             known, key, tensors = self.repeats.find(arguments, out, saves)
+            if known is None and rehearsal.is_on():
+                rehearsal.note(call := self.declaration(*arguments, out=out, saves=saves))
+                return [output.empty(arguments[0]) for output in call.outputs()]
             known = known or self._learn(arguments, out, saves, key, tensors)
         _, _, positions, outputs, gpu, launchers = known
         values, bits, is_usual = [*arguments], 0, out is None

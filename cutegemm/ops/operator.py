@@ -74,6 +74,10 @@ class Operator:
         """List the specs that a call whose results are not empty has to compile."""
         return [self.plan(device).spec]
 
+    def candidates(self, device: Device) -> list:
+        """List the specs among which a cost model chooses, if one does. No size is in them."""
+        return self.kernels(device)
+
     def launcher(self, plan: Any) -> Launch:
         raise NotImplementedError
 

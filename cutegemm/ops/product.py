@@ -1,5 +1,6 @@
 """What the operators of the GEMM family share: checks, shapes, planning and the launch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,9 +10,12 @@ from torch import Tensor
 from cutegemm.kernels.gemm import terms
 from cutegemm.kernels.gemm.launch import Launcher
 from cutegemm.kernels.gemm.lowering import MAX_EXTENT
-from cutegemm.kernels.gemm.plan import Choice, Plan
-from cutegemm.kernels.gemm.planner.ranking import choose_plan
+from cutegemm.kernels.gemm.plan import Choice, Plan, spec_for
+from cutegemm.kernels.gemm.planner.ranking import choose_plan, rank
+from cutegemm.kernels.gemm.planner.table import Family, table_in_use
 from cutegemm.kernels.gemm.problem import Problem
+from cutegemm.kernels.gemm.signature import Signature
+from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.gemm.terms import Term
 from cutegemm.ops.alignment import example
 from cutegemm.ops.operator import Operator, Output
@@ -36,13 +40,21 @@ class Product(Operator):
 
     def plan(self, device: Device, choice: Choice | None = None) -> Plan:
         """The tuner and the tests bring their own `choice`."""
-        out = self.out
-        if out is None:
-            out = self.outputs()[0].empty(next(self.tensors())[1], "meta")
-        return choose_plan(self.problems(out), device, choice)
+        return choose_plan(self._lowered(), device, choice)
+
+    def _lowered(self) -> list[Problem]:
+        if self.out is not None:
+            return self.problems(self.out)
+        return self.problems(self.outputs()[0].empty(next(self.tensors())[1], "meta"))
 
     def kernels(self, device: Device) -> list:
         return [self.plan(device).spec.kernel]
+
+    def candidates(self, device: Device) -> list:
+        chosen = self.kernels(device)
+        if chosen[0].signature.packing:  # its tile follows from the rows alone
+            return chosen
+        return [*chosen, *(x for problem in self._lowered() for x in _listed(problem, device))]
 
     def launcher(self, plan: Plan, **substitutes: Any) -> Launcher:
         names = [self.roles.get(field.name, field.name) for field in self.parameters()]
@@ -117,6 +129,22 @@ class Product(Operator):
                     f"{name} has shape {tuple(x.shape)}, which does not broadcast to the result's "
                     f"{shape}: give it that shape, or shape {shape[-1:]}"
                 )
+
+
+_lists: dict[tuple[Signature, Device], list[KernelSpec]] = {}
+
+
+def _listed(problem: Problem, device: Device) -> list[KernelSpec]:
+    """List the kernels that the planner or the tuning table may give this kind of product."""
+    signature = problem.signature()
+
+    def kernels(choices: Iterable[Choice]) -> list[KernelSpec]:
+        return [*dict.fromkeys(spec_for(signature, x.config, x.swapped).kernel for x in choices)]
+
+    if (signature, device) not in _lists:
+        _lists[signature, device] = kernels(each.choice for each in rank(problem, device))
+    tuned = table_in_use(device).spans.get(Family.of(problem), ())
+    return _lists[signature, device] + kernels(span.choice for span in tuned)
 
 
 def broadcasts(x: Tensor, shape: Shape) -> bool:

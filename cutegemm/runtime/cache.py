@@ -52,7 +52,7 @@ def as_argument(record: tuple) -> object:
     return tvm_ffi.convert(record)
 
 
-def fetch_kernels(specs: Iterable[Spec]) -> list[bytes]:
+def fetch_kernels(specs: Iterable[Spec], progress: workers.Progress | None = None) -> list[bytes]:
     """Return the kernels' object files, compiling in parallel those that are not cached.
 
     Unlike `load_kernel`, this does not start the CUDA driver.
@@ -63,7 +63,7 @@ def fetch_kernels(specs: Iterable[Spec]) -> list[bytes]:
             if entry.name not in _object_files and (content := read_entry(entry)):
                 _object_files[entry.name] = content
         missing = [job for job in dict.fromkeys(entries) if job[1].name not in _object_files]
-        built = workers.map_in_workers(_build, missing, compiler.ENVIRONMENT)
+        built = workers.map_in_workers(_build, missing, compiler.ENVIRONMENT, progress)
         _object_files.update(zip((entry.name for _, entry in missing), built, strict=True))
     return [_object_files[entry.name] for _, entry in entries]
 

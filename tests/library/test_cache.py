@@ -47,7 +47,7 @@ def compilations(object_file, folder, monkeypatch):
         return compiler.Binaries(object_file, b"", "")
 
     monkeypatch.setattr(compiler, "compile_here", compile_here)
-    monkeypatch.setattr(workers, "map_in_workers", lambda f, jobs, _: [f(*job) for job in jobs])
+    monkeypatch.setattr(workers, "map_in_workers", lambda f, jobs, *_: [f(*job) for job in jobs])
     return compiled
 
 
