@@ -31,6 +31,9 @@ NAMES = {
     "without_autocast": "torch._C:_DisableAutocast",
     "SavingMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
     "RecomputingMode": "torch.utils.checkpoint:_CachedTorchDispatchMode",
+    # Tensor subclasses
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     # Copy-on-write
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "lazy_clone": "torch:_lazy_clone",
@@ -63,8 +66,11 @@ NAMES = {
     # Operators
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
     "grouped_mm": "torch:ops.aten._grouped_mm",
+    "int4pack_mm": "torch:_weight_int4pack_mm",
+    "to_int4pack": "torch:_convert_weight_to_int4pack",
     "int_mm": "torch:ops.aten._int_mm",
     "scaled_mm": "torch:ops.aten._scaled_mm",
+    "to_copy": "torch:ops.aten._to_copy",
     "unsafe_view": "torch:ops.aten._unsafe_view",
 }
 
@@ -99,6 +105,10 @@ def symbolic_size(shape_env: Any, example: int, name: str) -> Any:
 
     symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=example)
+
+
+def writes_an_argument(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 def is_erased(node: torch.fx.Node) -> bool:
