@@ -43,6 +43,8 @@ NAMES = {
     "install_guard": "torch._dynamo.guards:install_guard",
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "dynamo_counters": "torch._dynamo.utils:counters",
+    "with_symbolic_sizes": "torch._dispatch.python:enable_python_dispatcher",
     "assume": "torch:_check",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -105,6 +107,13 @@ def symbolic_size(shape_env: Any, example: int, name: str) -> Any:
 
     symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=example)
+
+
+def describe_symbol(size: Any, symbol: Any) -> tuple[Any, Any, int | None]:
+    """Return the bounds of one of a size's symbols, and its value in the traced call if known."""
+    shape_env = size.node.shape_env
+    bounds, example = shape_env.var_to_range[symbol], shape_env.backed_var_to_val.get(symbol)
+    return bounds.lower, bounds.upper, example and int(example)
 
 
 def writes_an_argument(operator: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from cutegemm import torch_private
 from cutegemm.ops import warm_up as of_weights
+from cutegemm.ops.alignment import example as size_in_example
 from cutegemm.ops.attention_call import AttentionCall
 from cutegemm.ops.rehearsal import rehearse
 from cutegemm.ops.sketch import ANY_SIZE, Sketch, list_kernels
@@ -117,20 +119,28 @@ def _traced_lengths(example: Inputs, sizes: Sizes) -> dict[int, int]:
 
 
 def _eager_calls(model: Callable, example: Inputs, sizes: Sizes) -> set[Sketch]:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
     symbols, lengths, known = ShapeEnv(), {}, {}
     for dim, hint in _traced_lengths(example, sizes).items():
         lengths[dim] = length = torch_private.symbolic_size(symbols, hint, f"size{dim}")
         known |= {length.node.expr: sizes[dim]} if isinstance(length, torch.SymInt) else {}
     fake = torch_private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols)
-    with fake, rehearse() as calls, torch.autograd.set_multithreading_enabled(False):
+    in_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with in_this_thread, fake, torch_private.with_symbolic_sizes(), rehearse() as calls:
         inputs = _resized(example, lengths)
         outputs = [x for x in _tensors(model(*inputs[0], **inputs[1])) if x.requires_grad]
         weights = model.parameters() if isinstance(model, nn.Module) else ()
         if outputs and (leaves := [x for x in (*_tensors(inputs), *weights) if x.requires_grad]):
             seeds = [torch.ones_like(x) for x in outputs]
             torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+    for dim, length in lengths.items():
+        if len(sizes[dim]) > 1 and statically_known_true(length == size_in_example(length)):
+            warnings.warn(
+                f"the model reads dimension {dim} of its input as a number, so cutegemm has warmed "
+                f"it up only for a size of {int(length)}",
+                stacklevel=4,
+            )
     # transformers makes a mask for a tracer, and leaves it out where it sees that none is needed.
     calls += [replace(x, attn_mask=None) for x in calls if isinstance(x, AttentionCall)]
     return {Sketch.of(call, known) for call in calls}

@@ -38,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     argv = list(sys.argv[1:] if argv is None else argv)
-    # These benchmarks have flags of their own. But for models, the word is also a suite's name.
-    if argv[:2] == ["bench", "models"]:
-        parser, argv = _benchmark_parser("models"), argv[2:]
+    # These benchmarks have flags of their own. In the later ones the word is also a suite's name.
+    if argv[:2] in (["bench", "models"], ["bench", "generate"]):
+        parser, argv = _benchmark_parser(argv[1]), argv[2:]
     elif argv[:1] == ["bench"] and (own := SUITE_FAMILIES.get("".join(argv[1:2]).split("-")[0])):
         parser, argv = _benchmark_parser(own), argv[1:]
     arguments = parser.parse_args(argv)

@@ -84,13 +84,7 @@ def unpack_weight(
 
 def _check_packed(name: str, packed: Tensor, packing: str, rows: int, depth: int) -> None:
     shape = Packing.parse(packing).shape(rows, depth)
-    if not (
-        rows
-        and depth
-        and packed.dtype == torch.uint8
-        and packed.shape[-3:] == shape
-        and packed.dim() <= 4
-    ):
+    if not (rows and depth and packed.dtype == torch.uint8 and packed.shape[-3:] == shape and packed.dim() <= 4):
         raise ValueError(
             f"{name} is {packed.dtype} of shape {tuple(packed.shape)}, which is no weight of "
             f"({rows}, {depth}) packed as {packing}: x may have the wrong width"

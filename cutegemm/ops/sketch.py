@@ -36,7 +36,8 @@ class Layout(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "Layout":
         sizes = *x.shape, *x.stride(), x.storage_offset()
-        return Layout(x.dtype, tuple(n.node.expr if isinstance(n, SymInt) else n for n in sizes))
+        found: Any = (n.node.expr if isinstance(n, SymInt) else n for n in sizes)
+        return Layout(x.dtype, tuple(n if getattr(n, "free_symbols", ()) else int(n) for n in found))
 
     def on_meta(self) -> Tensor:
         rank = len(self.sizes) // 2
@@ -46,72 +47,92 @@ class Layout(NamedTuple):
         return storage.as_strided(shape, strides, offset)
 
 
+class Variable(NamedTuple):
+    """Symbols that always have the same value."""
+
+    symbols: tuple
+    values: range
+    example: int
+
+
 class Sketch(NamedTuple):
     declaration: type[Operator]
     fields: tuple  # the call's arguments and its `out`, with a Layout for each tensor
     saves: bool
-    ranges: tuple[tuple[Any, range], ...] = ()  # the values that each symbol may have
+    variables: tuple[Variable, ...]
 
     @staticmethod
     def of(call: Operator, known: Mapping[Any, range] | None = None) -> "Sketch":
         """A symbol has the range that torch has found for it, unless `known` has one."""
-        ranges = {}
+        found = {}
         for _, x in call.tensors():
             for size in (*x.shape, *x.stride(), x.storage_offset()):
                 for symbol in size.node.expr.free_symbols if isinstance(size, SymInt) else ():
-                    bounds = size.node.shape_env.var_to_range[symbol]
-                    low, high = max(bounds.lower, 0), min(bounds.upper, ANY_SIZE[-1])
-                    ranges[symbol] = (known or {}).get(symbol, range(int(low), int(high) + 1))
+                    low, high, example = torch_private.describe_symbol(size, symbol)
+                    own = range(int(max(low, 0)), int(min(high, ANY_SIZE[-1])) + 1)
+                    values = (known or {}).get(symbol, own)
+                    found[symbol.name] = Variable((symbol,), values, example or values[:3][-1])
         fields = (Layout.of(x) if torch.is_tensor(x) else x for x in (*call.arguments(), call.out))
-        by_name = sorted(ranges.items(), key=lambda item: item[0].name)
-        return Sketch(type(call), tuple(fields), call.saves, tuple(by_name))
+        return Sketch(type(call), tuple(fields), call.saves, tuple(found[x] for x in sorted(found)))
 
     def kernels(self, device: Device) -> set[Spec]:
-        ranges = [values for _, values in self.ranges]
+        sketch = self._with_ties()
+        ranges = [x.values for x in sketch.variables]
         if math.prod(map(len, ranges)) <= MOST_PLANNED:
-            calls = self._calls(itertools.product(*ranges))
+            calls = sketch._calls(itertools.product(*ranges))
             return {spec for call in calls for spec in call.kernels(device)}
         kinds: defaultdict[frozenset, list[Operator]] = defaultdict(list)
-        for call in self._calls(self._probes()):
+        for call in sketch._calls(sketch._probes()):
             kinds[frozenset(call.candidates(device))].append(call)
         # The probes meet a kind twice, unless it has only one shape, as when a lone symbol is 1.
-        found = (
-            kind if len(calls) > 1 else calls[0].kernels(device) for kind, calls in kinds.items()
-        )
+        found = (kind if len(met) > 1 else met[0].kernels(device) for kind, met in kinds.items())
         return {spec for specs in found for spec in specs}
+
+    def _with_ties(self) -> "Sketch":
+        """Join the symbols that are equal, and that the call's checks do not let change alone.
+
+        The operators add no guards, so torch does not know that q's batch is k's.
+        """
+        examples, groups = [x.example for x in self.variables], defaultdict(list)
+        for i, x in enumerate(self.variables):
+            moved = ((*examples[:i], n, *examples[i + 1 :]) for n in (x.example + 1, 2 * x.example))
+            is_free = len(examples) == 1 or any(True for _ in self._calls(moved))
+            groups[x.example, is_free and x].append(x)
+        joined = (
+            min(tied, key=lambda x: len(x.values))._replace(symbols=sum((x[0] for x in tied), ()))
+            for tied in groups.values()
+        )
+        return self._replace(variables=tuple(joined))
 
     def _expressions(self) -> set:
         layouts = (x for x in self.fields if isinstance(x, Layout))
         return {size for layout in layouts for size in layout.sizes if not isinstance(size, int)}
 
     def _probes(self) -> Iterator[tuple[int, ...]]:
-        """Combine the symbols' residues in every way, then send one at a time up the ladder."""
-        ranges, residues = [values for _, values in self.ranges], []
-        for symbol, values in self.ranges:
-            # In a product a size counts only by the power of two that divides it.
-            sizes = (x for x in self._expressions() if symbol in x.free_symbols)
-            is_factor = all(
-                x.is_polynomial() and not x.is_Add and x.as_poly().is_monomial for x in sizes
-            )
+        """Combine the residues in every way, twice. Then send each variable up the ladder."""
+        residues = []
+        for symbols, values, _ in self.variables:
+            # In a product, a size counts only by the power of two that divides it.
+            sizes = (x for x in self._expressions() if x.free_symbols & {*symbols})
+            is_factor = all(x.is_polynomial() and x.as_poly().is_monomial for x in sizes)
             classes = defaultdict(list)
-            for x in values[: 2 * TMA_ALIGNMENT + 2]:
-                residue = math.gcd(x, TMA_ALIGNMENT) if is_factor else x % TMA_ALIGNMENT
-                classes[residue, min(x, 2)].append(x)
-            residues.append([x for alike in classes.values() for x in alike[:2]])
-        yield from itertools.product(*residues)
-        ladders = [[values[0], *(x for x in LADDER if x in values)] for values in ranges]
-        for others in (
-            [x[0] for x in ladders],
-            [x[len(x) // 4 * 2 - (len(x) > 3)] for x in ladders],
-        ):
-            for i, ladder in enumerate(ladders):
-                yield from ((*others[:i], x, *others[i + 1 :]) for x in ladder)
+            for n in values[: 2 * TMA_ALIGNMENT + 2]:
+                residue = math.gcd(n, TMA_ALIGNMENT) if is_factor else n % TMA_ALIGNMENT
+                classes[residue, min(n, 2)].append(n)
+            residues.append(classes.values())
+        for end in (0, -1):
+            yield from itertools.product(*([alike[end] for alike in each] for each in residues))
+        examples = [x.example for x in self.variables]
+        for i, (_, values, example) in enumerate(self.variables):
+            rungs = example, 2 * example, values[0], values[:2**18][-1], *LADDER
+            yield from ((*examples[:i], n, *examples[i + 1 :]) for n in rungs if n in values)
 
     def _calls(self, points: Iterable[tuple[int, ...]]) -> Iterator[Operator]:
-        """Yield, on meta tensors, the distinct calls that these values of the symbols make."""
-        symbols, expressions, seen = [x for x, _ in self.ranges], self._expressions(), set()
+        """Yield, on meta tensors, the distinct calls that these values of the variables make."""
+        expressions, seen = self._expressions(), set()
         for point in points:
-            values = dict(zip(symbols, point, strict=True))
+            pairs = zip(self.variables, point, strict=True)
+            values = {symbol: n for variable, n in pairs for symbol in variable.symbols}
             sizes = {x: int(x.xreplace(values)) for x in expressions}
             if (key := tuple(sizes.values())) in seen or min(key, default=0) < 0:
                 continue

@@ -40,6 +40,4 @@ def allocate_each(
 def prefetch_bulk(address: Int64, size: Int32) -> None:
     """Fetch bytes into L2. Both arguments are multiples of 16."""
     text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
-    llvm.inline_asm(
-        None, [address.ir_value(), Int32(size).ir_value()], text, "l,r", has_side_effects=True
-    )
+    llvm.inline_asm(None, [address.ir_value(), Int32(size).ir_value()], text, "l,r", has_side_effects=True)

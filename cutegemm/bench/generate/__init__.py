@@ -1,0 +1,1 @@
+"""`cutegemm bench generate`: a whole language model through transformers' `generate`."""
