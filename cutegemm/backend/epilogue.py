@@ -45,26 +45,30 @@ class Epilogue:
     activation: Activation | None = None
     note: str = ""  # what follows and is not fused, and why
 
-    def fuse(self) -> Node:
-        """Replace the nodes by one call, and return it."""
-        editor = Editor(self.product, place=self.total)
-        result = self.activation.result if self.activation else self.total
+    def addends(self, editor: Editor) -> tuple[Node | None, Node | None]:
+        """Return the bias and c, in the product's shape."""
         shape, bias, c = value(self.product).shape, self.bias, self.c
         if bias is not None:
             bias = editor.viewed(bias, shape[1:])
         if c is not None and same_shape([value(c).numel()], [math.prod(shape)]):
             c = editor.viewed(c, shape)
+        return bias, c
+
+    def fuse(self) -> Node:
+        """Replace the nodes by one call, and return it."""
+        editor = Editor(self.product, place=self.total)
+        result = self.activation.result if self.activation else self.total
         name = self.activation.name if self.activation else None
         scales, dtype = (self.alpha, self.beta), value(result).dtype
-        arguments = (*factors(self.product), bias, c, name, *scales, dtype)
+        arguments = (*factors(self.product), *self.addends(editor), name, *scales, dtype)
         if self.activation and self.activation.is_differentiated():
             # The steps that the gradient needs stay, and are computed from the kept input.
             return editor.fuse(ops.gemm_keeping.default, arguments, result, self.total)
         return editor.fuse(ops.gemm.default, arguments, result)
 
 
-def match_epilogue(product: Node) -> Epilogue:
-    epilogue = Epilogue(product, after_reshapes(product))
+def match_epilogue(product: Node, own_bias: Node | None = None) -> Epilogue:
+    epilogue = Epilogue(product, after_reshapes(product), own_bias)
     if product.target in WITH_ADDEND:
         _take_own_addend(epilogue, product.args[0], product.kwargs)
     while _take_addend(epilogue):

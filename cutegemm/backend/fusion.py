@@ -19,6 +19,7 @@ from cutegemm.backend.packing import find_projections, pack
 from cutegemm.backend.padding import pad_result, pad_shared_operands
 from cutegemm.backend.products import is_product, normalise, refusal
 from cutegemm.backend.report import GraphReport
+from cutegemm.backend.scaled import fuse_scaled
 from cutegemm.backend.tables import store_tables
 from cutegemm.torch_private import is_erased, sort_topologically
 
@@ -36,7 +37,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     graph.eliminate_dead_code()
     mark_backward(graph)
     normalise(graph, any_device)
-    packed = fuse_packed(graph, any_device)
+    packed = fuse_packed(graph, any_device) | fuse_scaled(graph, any_device)
     products = []
     for product in filter(is_product, graph.nodes):
         if reason := refusal(product, any_device):

@@ -26,7 +26,7 @@ BATCHED = "a batch of products, as in attention, which Inductor has its own patt
 LEFT_ALONE: dict[object, str] = {
     aten.bmm: BATCHED,
     aten.baddbmm: BATCHED,
-    scaled_mm: "already quantised: call cutegemm.scaled_gemm for it",
+    scaled_mm: "it is not on Hopper, or has block scales, a scaled result or one of 8 bits",
     int_mm: "already quantised: call cutegemm.scaled_gemm for it",
     grouped_mm: "a grouped product: call cutegemm.grouped_gemm for it",
 }

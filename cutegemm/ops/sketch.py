@@ -37,7 +37,9 @@ class Layout(NamedTuple):
     def of(x: Tensor) -> "Layout":
         sizes = *x.shape, *x.stride(), x.storage_offset()
         found: Any = (n.node.expr if isinstance(n, SymInt) else n for n in sizes)
-        return Layout(x.dtype, tuple(n if getattr(n, "free_symbols", ()) else int(n) for n in found))
+        return Layout(
+            x.dtype, tuple(n if getattr(n, "free_symbols", ()) else int(n) for n in found)
+        )
 
     def on_meta(self) -> Tensor:
         rank = len(self.sizes) // 2
@@ -124,7 +126,7 @@ class Sketch(NamedTuple):
             yield from itertools.product(*([alike[end] for alike in each] for each in residues))
         examples = [x.example for x in self.variables]
         for i, (_, values, example) in enumerate(self.variables):
-            rungs = example, 2 * example, values[0], values[:2**18][-1], *LADDER
+            rungs = example, 2 * example, values[0], values[: 2**18][-1], *LADDER
             yield from ((*examples[:i], n, *examples[i + 1 :]) for n in rungs if n in values)
 
     def _calls(self, points: Iterable[tuple[int, ...]]) -> Iterator[Operator]:
