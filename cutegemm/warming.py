@@ -25,13 +25,14 @@ Inputs = tuple[tuple, dict[str, Any]]  # positional, and by keyword
 Sizes = Mapping[int, range]
 
 
-def warm_up(weights: Any, rows: Any, **options: Any) -> int:
+def warm_up(*arguments: Any, **options: Any) -> int:
     """Compile, in parallel, every kernel that later calls can need, and count them.
 
     `warm_up(model, inputs, ...)` is `warm_up_model`, and `warm_up(weights, rows, ...)` is
     `cutegemm.ops.warm_up.warm_up`. Neither needs a GPU.
     """
-    return (warm_up_model if callable(weights) else of_weights.warm_up)(weights, rows, **options)
+    is_model = callable(arguments[0]) if arguments else "model" in options
+    return (warm_up_model if is_model else of_weights.warm_up)(*arguments, **options)
 
 
 def warm_up_model(
@@ -121,7 +122,8 @@ def _traced_lengths(example: Inputs, sizes: Sizes) -> dict[int, int]:
 def _eager_calls(model: Callable, example: Inputs, sizes: Sizes) -> set[Sketch]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
-    symbols, lengths, known = ShapeEnv(), {}, {}
+    symbols, lengths = ShapeEnv(), {}
+    known: dict[Any, range] = {}
     for dim, hint in _traced_lengths(example, sizes).items():
         lengths[dim] = length = torch_private.symbolic_size(symbols, hint, f"size{dim}")
         known |= {length.node.expr: sizes[dim]} if isinstance(length, torch.SymInt) else {}
@@ -149,9 +151,11 @@ def _eager_calls(model: Callable, example: Inputs, sizes: Sizes) -> set[Sketch]:
 def _compiled_calls(model: Callable, example: Inputs, sizes: Sizes, options: Any) -> set[Sketch]:
     """Dynamo gives a size of 1 a graph of its own, so each way to have one is traced."""
     from cutegemm.backend.compiler import compile_graph
+    from cutegemm.backend.options import Options
 
     if not isinstance(options, Mapping):
         raise TypeError(f"backend is {options!r}: pass True, False or torch.compile's options")
+    Options(None, options)  # or Dynamo would wrap its error
     calls: set[Sketch] = set()
 
     def dry_run(module: torch.fx.GraphModule, inputs: list) -> Any:

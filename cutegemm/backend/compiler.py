@@ -53,7 +53,8 @@ def compile_graph(
     with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         compiled = compile_fx(module, inputs, steps.compile, config_patches=patches)
     ahead.wait()
-    report.graphs.append(graph_report)
+    if take_calls is None:
+        report.graphs.append(graph_report)
     return as_it_is or compiled
 
 

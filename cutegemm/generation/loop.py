@@ -51,7 +51,7 @@ def decode(
 ) -> Any:
     """Continue `sequences`, whose last tokens have these `logits`."""
     kept = {"scores": config.output_scores, "logits": config.output_logits}
-    records: dict[str, tuple] = {x: () for x in kept if kept[x] and config.return_dict_in_generate}
+    records: dict[str, Any] = {x: () for x in kept if kept[x] and config.return_dict_in_generate}
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad = config._pad_token_tensor.to(sequences.device) if pads else None
     finished = torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
@@ -86,6 +86,7 @@ def decode(
             break
     if streamer is not None:
         streamer.end()
-    if config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, **records)
-    return sequences
+    if sequences.is_cuda:  # the next call may use the cache from another stream
+        torch.cuda.current_stream(sequences.device).synchronize()
+    records["sequences"] = sequences
+    return GenerateDecoderOnlyOutput(**records) if config.return_dict_in_generate else sequences

@@ -14,8 +14,8 @@ from cutegemm.transformers import compile_generate
 from tests.integration.backend.harness import error
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 96}
-SIZES |= {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32}
-SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
+SIZES |= {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 128}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.06}
 RECORDS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 
 pytestmark = pytest.mark.filterwarnings("error:cutegemm|the model reads")

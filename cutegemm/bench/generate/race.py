@@ -13,7 +13,7 @@ from cutegemm.bench.generate.workload import INDUCTOR, OURS, Workload
 from cutegemm.bench.models.worker import Failure, Worker
 from cutegemm.bench.timer import summarise_rounds
 
-# Two bfloat16 passes through 32 random layers differ by a few percent, and unrelated logits by 141%.
+# Rounding makes two passes through 32 layers differ by percents. Unrelated logits differ by 141%.
 MOST_ERROR = 0.2
 
 

@@ -22,8 +22,9 @@ class Workload:
     device: str = "cuda"
 
     def __str__(self) -> str:
+        layers, width = self.config["num_hidden_layers"], self.config["hidden_size"]
         return (
-            f"Llama with {self.config['num_hidden_layers']} layers of {self.config['hidden_size']}, "
+            f"Llama with {layers} layers of {width}, "
             f"batch 1, {self.new} tokens after a prompt of {self.prompt}; then {self.calls} "
             f"prompts of 1 to {self.longest}"
         )
