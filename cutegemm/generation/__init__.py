@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
-from cutegemm.generation.cache import Unserved
-from cutegemm.generation.decoder import Decoder, check_model, run_layer
+from cutegemm.generation.decoder import Decoder, Unserved, check_model, run_layer
 from cutegemm.generation.loop import decode, read_call
 from cutegemm.twins import with_own_code
 
@@ -80,6 +79,10 @@ class Generate:
         for name in (*LEFT, "token_healing"):
             if setting(name) is not None and setting(name) is not False:
                 raise Unserved(f"it has {name}")
+        if (cache := setting("cache_implementation")) == "static":
+            given["cache_implementation"] = "dynamic"  # which stays empty, and leaves no trace
+        elif cache not in (None, "dynamic"):
+            raise Unserved(f"its cache_implementation is {cache!r}")
         if (strings := setting("stop_strings")) and (tokenizer := given.get("tokenizer")):
             others = given.get("stopping_criteria") or ()
             criteria = StoppingCriteriaList([*others, StopStringCriteria(tokenizer, strings)])
@@ -125,9 +128,9 @@ class Generate:
         return self._decoder
 
 
-def _state_of(model: nn.Module) -> tuple[list, list[int]]:
+def _state_of(model: Any) -> tuple[list, list[int]]:
     """List the modules' classes, attributes, parameters and hooks, and the tensors' addresses."""
-    objects: list[Any] = []
+    objects: list[Any] = [*vars(model.config).values()]
     for module in model.modules():
         objects.append(type(module))
         for x in vars(module).values():

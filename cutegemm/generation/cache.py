@@ -5,7 +5,7 @@ backend for transformers. A sequence's keys start at row 0 whatever its padding,
 all that a mask would.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,6 @@ from cutegemm.ops.attention import attention
 NAME = "cutegemm_cached"  # with no mask function of this name, transformers makes no mask
 # What some models pass for an implementation to apply, and a length cannot stand for.
 REFUSED = ("position_bias", "indices", "block_indices", "head_mask")
-
-
-class Unserved(Exception):
-    """A model or a call that needs transformers' own loop, and why."""
 
 
 class Places:
@@ -38,9 +34,14 @@ class LayerCache:
     def __init__(self, places: Places) -> None:
         self.places = places
         self.tensors: list[Tensor] = []  # keys and values: (batch, heads, capacity, width)
+        self._last_pass: Tensor | None = None
 
     def append(self, key: Tensor, value: Tensor) -> list[Tensor]:
         places = self.places
+        if not torch.compiler.is_compiling():
+            if self._last_pass is places.lengths:
+                _refuse("a layer attends twice")
+            self._last_pass = places.lengths
         if not self.tensors:
             for x in (key, value):
                 self.tensors.append(x.new_zeros(*x.shape[:2], places.capacity, x.shape[3]))
@@ -60,9 +61,9 @@ def attend_from_cache(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(options.get(name) is not None for name in REFUSED):
-        raise Unserved("its attention has a mask or a bias of its own")
+        _refuse("its attention has a mask or a bias of its own")
     if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
-        raise Unserved("its attention is not causal")
+        _refuse("its attention is not causal")
     cache: Any = module.cutegemm_cache
     key, value = cache.append(key, value)
     if (tokens := query.shape[2]) > 1:  # a prompt, which the planner should see as no longer
@@ -83,6 +84,10 @@ def attend_from_cache(
     if sinks is not None:  # one more logit for each head, whose value is zero
         out = (out * torch.sigmoid(lse - sinks.view(-1, 1))[..., None]).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(f"compile_generate cannot take this model, as {reason}: `del model.generate`")
 
 
 AttentionInterface.register(NAME, attend_from_cache)

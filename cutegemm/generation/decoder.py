@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from cutegemm.generation.cache import NAME, LayerCache, Places, Unserved
+from cutegemm.generation.cache import NAME, LayerCache, Places
 from cutegemm.gpu import missing_gpu
 from cutegemm.ops.product import INPUT_DTYPES
 from cutegemm.twins import twin_of
@@ -21,6 +21,10 @@ from cutegemm.warming import warm_up_model
 
 LEAST_CAPACITY = 1024  # tokens. A cache grows by doubling.
 LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+class Unserved(Exception):
+    """A model or a call that needs transformers' own loop, and why."""
 
 
 def check_model(model: Any) -> None:
@@ -98,24 +102,23 @@ class Decoder:
         tokens, mask, positions = (x.to(self._device) for x in (tokens, mask, positions))
         if len(tokens) != self._shape[0] or most > self._shape[1]:
             self._resize(len(tokens), max(1 << (most - 1).bit_length(), LEAST_CAPACITY))
-        places, (rows, last_positions) = self._places, self._counters
-        counts = mask.cumsum(1)
+        places, counts = self._places, mask.cumsum(1)
         places.rows = torch.where(mask, counts - 1, places.capacity - 1)
         places.lengths = counts[:, -1].int()
-        rows.copy_(counts[:, -1:] - 1)
-        last_positions.copy_(positions[:, -1:])
-        return self._forward(tokens, positions)
+        torch.stack((counts[:, -1:], positions[:, -1:].long() + 1), out=self._counters)
+        logits = self._forward(tokens, positions)
+        if self._has_kernels and self._graph is None:
+            self._capture()
+        return logits
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append a token to each sequence. The next step overwrites the result."""
         self._tokens.copy_(tokens[:, None])
-        self._counters += 1
-        if not self._has_kernels:
-            return self._decode()
         if self._graph is None:
-            self._capture()
-        assert self._graph is not None
-        self._graph.replay()
+            self._logits = self._decode()
+        else:
+            self._graph.replay()
+        self._counters += 1
         return self._logits
 
     def _resize(self, batch: int, capacity: int) -> None:
@@ -125,10 +128,10 @@ class Decoder:
         self._shape, self._places.capacity = (batch, capacity), capacity
         self._places.sequences = torch.arange(batch, device=self._device)[:, None].clone()
         self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=self._device)
-        self._counters = self._tokens.new_zeros(2, batch, 1)  # the last token's row and position
+        self._counters = self._tokens.new_zeros(2, batch, 1)  # the next token's row and position
 
     def _capture(self) -> None:
-        """A step that is repeated writes the same rows again, so the first run does no harm."""
+        """The run that compiles writes only to rows that the next step writes again."""
         with torch.cuda.device(self._device):
             stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())

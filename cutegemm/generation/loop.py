@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
-from cutegemm.generation.cache import Unserved
-from cutegemm.generation.decoder import Decoder
+from cutegemm.generation.decoder import Decoder, Unserved
 
 MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 SETTINGS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "is_assistant")
@@ -26,9 +25,6 @@ def read_call(tokens: Tensor, config: Any, keywords: dict[str, Any]) -> tuple[Te
     known = ("attention_mask", "position_ids", *ADDED)
     asked = [name for name, x in keywords.items() if name not in known and x is not None]
     asked += [name for name in SETTINGS if getattr(config, name, None)]
-    asked += ["cache_implementation"] * (
-        config.cache_implementation not in (None, "static", "dynamic")
-    )
     if asked:
         raise Unserved(f"it has {asked[0]}")
     if (mask := keywords.get("attention_mask")) is None:

@@ -29,7 +29,7 @@ def used(monkeypatch):
 
     def plan(definition, arguments, out=None):
         call = definition.declaration(*arguments)
-        kernels.add(call.plan(local_device()).spec.kernel)
+        kernels.update(call.kernels(local_device()))
         return [output.empty(arguments[0]) for output in call.outputs()]
 
     monkeypatch.setattr(Definition, "call", plan)

@@ -75,6 +75,10 @@ def test_one_graph_serves_every_layer_and_length(format, device, monkeypatch):
     kernels = len(cache._object_files)
     for length in (1, 11, 12, *[70, 600] * (device == "cuda")):
         check(model, prompts(length, device=device))
+    kept, model.generation_config.cache_implementation = model.generate._decoder, "static"
+    for _ in range(3):
+        model.generate(**prompts(300, device=device), max_new_tokens=1)
+    assert model.generate._decoder is kept
     assert len(compile_report().graphs) == 1 and not compile_report().left
     assert len(cache._object_files) == kernels
 
@@ -83,6 +87,10 @@ def test_batches_are_padded_on_the_left(device):
     model = compile_generate(small(device=device))
     check(model, prompts(9, 1, 4, device=device))
     check(model, prompts(2, 3, 3, device=device))  # over the first call's keys
+    if device == "cpu":
+        for lengths in ((4, 2), (1, 2, 3, 4, 5)):
+            check(model, prompts(*lengths), new=2)
+        assert len(compile_report().graphs) == 2
 
 
 @pytest.mark.parametrize(
@@ -183,3 +191,8 @@ def test_it_follows_the_model_and_leaves_it_as_it_was(uncompiled):
 def test_a_model_that_it_cannot_serve_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compile_generate(make())
+
+
+def test_a_layer_that_attends_twice_is_refused(uncompiled):
+    with pytest.raises(ValueError, match="attends twice"):
+        compile_generate(small("diffllama")).generate(**prompts(3), max_new_tokens=2)
