@@ -16,10 +16,10 @@ from cutegemm.ops.quantize import quantize
 from cutegemm.ops.rope import rope
 from cutegemm.ops.scaled_gemm import scaled_gemm
 from cutegemm.ops.softmax import softmax
-from cutegemm.ops.warm_up import warm_up
 from cutegemm.quantized.files import load_weights, save_weights
 from cutegemm.quantized.models import quantize_weights
 from cutegemm.quantized.weight import QuantizedWeight
+from cutegemm.warming import warm_up
 
 __version__ = "0.2.0"
 __all__ = [

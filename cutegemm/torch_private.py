@@ -42,6 +42,13 @@ NAMES = {
     "register_backend": "torch._dynamo:register_backend",
     "install_guard": "torch._dynamo.guards:install_guard",
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "dynamo_counters": "torch._dynamo.utils:counters",
+    "with_symbolic_sizes": "torch._dispatch.python:enable_python_dispatcher",
+    "assume": "torch:_check",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
@@ -91,6 +98,22 @@ def guard_on(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def symbolic_size(shape_env: Any, example: int, name: str) -> Any:
+    """Make a size of any value, which is traced as `example`. An example of 1 stays an int."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=example)
+
+
+def describe_symbol(size: Any, symbol: Any) -> tuple[Any, Any, int | None]:
+    """Return the bounds of one of a size's symbols, and its value in the traced call if known."""
+    shape_env = size.node.shape_env
+    bounds, example = shape_env.var_to_range[symbol], shape_env.backed_var_to_val.get(symbol)
+    return bounds.lower, bounds.upper, example and int(example)
 
 
 def writes_an_argument(operator: Any) -> bool:
