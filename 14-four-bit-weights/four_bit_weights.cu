@@ -86,7 +86,7 @@ __device__ uint32_t splice(uint32_t codes, uint32_t scale) {
 
 // Step 2: a warpgroup writes a slab out in bf16. A thread turns a word into 16 bytes, eight times.
 __device__ void unpack_to_shared(const Slab& slab, Wide& wide, int thread) {
-  Tensor sW = swizzled<TileW>(wide.values);
+  Tensor sW = as_position_independent_swizzle_tensor(swizzled<TileW>(wide.values));
   CUTE_UNROLL
   for (int i = 0; i < 8; ++i) {
     const int row = thread / 16 + 8 * i, column = thread % 16 * 8;
