@@ -89,12 +89,12 @@ __device__ void unpack_to_shared(const Slab& slab, Wide& wide, int thread) {
   Tensor sW = as_position_independent_swizzle_tensor(swizzled<TileW>(wide.values));
   CUTE_UNROLL
   for (int i = 0; i < 8; ++i) {
-    const int row = thread / 16 + 8 * i, column = thread % 16 * 8;
+    const int row = thread / 16 + 8 * i;
     const uint32_t word = slab.codes[thread + 128 * i];
     const uint32_t scale = spread(slab.scales[thread / 16 + i / 2 * 8], i % 2);
-    reinterpret_cast<uint4&>(sW(row, column)) = {
-        convert(word, scale), convert(word >> 8, scale), convert(word >> 16, scale),
-        convert(word >> 24, scale)};
+    Tensor pairs = make_tensor<uint32_t>(_4{});
+    for (int j = 0; j < 4; ++j) pairs(j) = convert(word >> 8 * j, scale);
+    copy_aligned(recast<Element>(pairs), local_tile(sW(row, _), Shape<_8>{}, thread % 16));
   }
 }
 
