@@ -12,11 +12,13 @@ import numpy as np
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, Uint8, Uint32, const_expr
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
-from four_bit_case import CODE_WORDS, GROUP, ROWS, SLAB_WORDS, ZERO, Layer
+from four_bit_case import CODE_WORDS, GROUP, ORDERS, ROWS, SLAB_WORDS, ZERO, Layer
 from four_bit_weights import NOTE, stage_bytes
 
 from cutegemm.lab.capture import capture
+from cutegemm.lab.layout import Integers
 from cutegemm.lab.threads import ThreadMap
+from cutegemm.lab.traffic import phase_wavefronts
 
 TILE_W = (ROWS, GROUP)
 MASK, MAGIC = 0x000F000F, 0x43004300  # 128, whose last bit is worth 1
@@ -280,7 +282,44 @@ def launch(
     )
 
 
-KERNEL = lab.Dsl(NOTE, launch, dynamic=True)
+TMA_BYTES = "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum"  # delivered, says ncu
+LOADS = "a warp's loads of a slab's codes"
+
+
+@functools.cache
+def operand_a() -> ThreadMap:
+    """Who holds which weight of one wgmma's 64 × 16. The number of tokens does not change it."""
+    return capture(lambda: {"mma": make_mma(step=5, tokens=16)})["mma"].a
+
+
+def nibbles(order: str) -> Integers:
+    """`nibbles[thread, value]` is where a slab keeps that value's code, over all eight wgmmas."""
+    rows, columns = np.moveaxis(operand_a().coords, 2, 0)
+    return np.hstack([ORDERS[order](rows, columns + k) for k in range(0, GROUP, 16)])
+
+
+def predict(spec: lab.Spec[Layer]) -> dict[str, float | str]:
+    """The bytes that a case moves, and what the order of its codes costs in shared memory."""
+    case, groups = spec.case, spec.case.k // GROUP
+    blocks = -(-case.n // (ROWS * spec["consumers"])) * -(-case.m // spec["tokens"])
+    prediction: dict[str, float | str] = {
+        "bytes of W": case.weight_bytes,
+        "bytes of X and the output": case.floor_bytes - case.weight_bytes,
+        "FLOP a byte": case.flops / case.floor_bytes,
+        "blocks": blocks,
+        TMA_BYTES: blocks * groups * stage_bytes(spec),
+    }
+    if case.order and spec["step"] >= 3:
+        width, lanes = (1, 32) if spec["step"] == 3 else (16, 8)  # a load's bytes; a phase's lanes
+        addresses = np.sort(nibbles(case.order)[:32])[:, :: 2 * width] // 2  # (LANE, LOAD)
+        ways = list(map(phase_wavefronts, addresses.T.reshape(-1, lanes)))
+        prediction[LOADS] = f"{addresses.shape[1]} of {width} B a lane, in {sum(ways)} wavefronts"
+        warps = blocks * 4 * spec["consumers"]
+        prediction[lab.SHARED_LOAD_CONFLICTS] = warps * groups * (sum(ways) - len(ways))
+    return prediction
+
+
+KERNEL = lab.Dsl(NOTE, launch, predict=predict, dynamic=True)
 
 if __name__ == "__main__":
     lab.main(KERNEL)
