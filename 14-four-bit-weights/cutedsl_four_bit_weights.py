@@ -3,7 +3,7 @@
 from cutegemm import lab  # isort: skip (first, because it explains a missing DSL)
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -45,7 +45,7 @@ def allocate(smem: SmemAllocator, *shape: int) -> cute.Tensor:
 
 
 class Shared(NamedTuple):
-    unpacked: cute.Tensor | None  # (ROW, COLUMN, CONSUMER), in step 2
+    unpacked: cute.Tensor  # (ROW, COLUMN, CONSUMER) in step 2, and otherwise None
     x: cute.Tensor  # (TOKEN, COLUMN, STAGE)
     w: cute.Tensor  # (WORD, CONSUMER, STAGE), or in step 1 (ROW, COLUMN, CONSUMER, STAGE)
     full: cute.Pointer
@@ -149,8 +149,9 @@ def ring(group: Int32, stages: int) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def produce(smem: Shared, x: Tiles, w: Tiles | cute.Tensor, groups: Int32) -> None:
-    """One warp fills each stage with a tile of X and a slab for each consumer."""
+def produce(smem: Shared, x: Tiles, w: Any, groups: Int32) -> None:
+    """One warp fills each stage with a tile of X and a slab for each consumer. `w` is the
+    tensor of slabs, or in step 1 `Tiles`."""
     consumers, stages = map(cute.size, smem.w.shape[-2:])
     size = sum(cute.size(s) * s.element_type.width // 8 for s in (smem.x, smem.w)) // stages
     block, tile, _ = cute.arch.block_idx()
