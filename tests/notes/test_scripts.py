@@ -53,9 +53,9 @@ def specs_of(note):
     return parse_options(note, []).specs
 
 
-def test_the_notes_to_13_have_no_gaps_and_no_two_notes_share_a_number():
+def test_the_notes_to_14_have_no_gaps_and_no_two_notes_share_a_number():
     numbers = [int(folder.name[:2]) for folder in note_folders()]
-    assert numbers[:14] == list(range(14)) and len(set(numbers)) == len(numbers)
+    assert numbers[:15] == list(range(15)) and len(set(numbers)) == len(numbers)
 
 
 @each(KERNEL_NOTES)
