@@ -39,7 +39,7 @@ def describe_call(call: Node, note: str) -> Fused:
     declaration = definitions[name].declaration
     fakes = {key: value(x) for key, x in arguments.items() if isinstance(x, Node)}
     shape = _sizes(declaration(**arguments | fakes).extents())
-    words = {key: arguments.get(key) for key in ("activation", "reduction")} | TERMS
+    words: dict[str, Any] = {key: arguments.get(key) for key in ("activation", "reduction")} | TERMS
     parts = [words[key] for key, x in arguments.items() if key in words and x is not None]
     if "chain" in arguments:
         note = "; ".join(filter(None, (note, f"its chain is {arguments['chain']!r}")))

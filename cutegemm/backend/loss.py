@@ -73,7 +73,9 @@ def _loss(
 
 def _find_head(logits: Node) -> Head | None:
     """Walk back through reshapes, casts, a soft cap and a slice of the tokens."""
-    steps, index, softcap, node = [], ..., None, logits
+    steps: list[Node] = []
+    index: Any = ...
+    softcap, node = None, logits
     while node.target is not F.linear:
         if not node.args or not isinstance(before := node.args[0], Node):
             return None

@@ -102,8 +102,8 @@ def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
         return Operands(x.bfloat16(), codes, (scales / (4 * k**0.5)).bfloat16())
 
     copies = [make() for _ in range(cold_copies(case.bytes) if rounds else 1)]
-    x, *weight = copies[0]
-    exact = [x.double() @ dequantize(*weight, None, PACKING, x.dtype).double().T]
+    x, codes, scales = copies[0]
+    exact = [x.double() @ dequantize(codes, scales, None, PACKING, x.dtype).double().T]
     outcomes = {
         name: check(name, way(copies[0]), exact, Tensor.double) for name, way in ways.items()
     }

@@ -208,7 +208,7 @@ class HeadLoss(Product):
         return self.whole or self.summed
 
     def save(self, ctx: Any, needs: Any, outputs: list[Tensor]) -> None:
-        tensors = dict.fromkeys(("x", "weight", "target", "bias", "shares"))
+        tensors: dict[str, Any] = dict.fromkeys(("x", "weight", "target", "bias", "shares"))
         ctx.call = replace(self, **tensors)
         ctx.wanted = Wanted.like(self.weight, transposed=True)
         ctx.dtypes = self.x.dtype, None if self.bias is None else self.bias.dtype

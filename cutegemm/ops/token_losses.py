@@ -49,7 +49,9 @@ class TokenLosses(Operator):
 
     def reference(self) -> list[Tensor]:
         """Compute the logits again, exactly."""
-        logits = F.linear(*(x if x is None else wide(x) for x in (self.x, self.weight, self.bias)))
+        logits = F.linear(
+            wide(self.x), wide(self.weight), None if self.bias is None else wide(self.bias)
+        )
         if self.softcap:
             logits = self.softcap * torch.tanh(logits / self.softcap)
         settings: Any = {"ignore_index": self.ignore_index, "label_smoothing": self.smoothing}

@@ -72,7 +72,8 @@ def loss_kernel(spec: cutlass.Constexpr[LossSpec], call: Call) -> None:
     _prefetch(spec, call, index)
     logit = _target_logit(spec, call, index, target)
     scale = either(counts, either(exists, GRADIENT_SCALE, math.nan), 0.0)
-    token = Token(index, target, *_join_partials(spec, call, index), scale)
+    maximum, log_total = _join_partials(spec, call, index)
+    token = Token(index, target, maximum, log_total, scale)
 
     loss = (token.maximum - logit) + token.log_total
     if (geometry.differentiates != 0) | (call.smoothing > 0.0):

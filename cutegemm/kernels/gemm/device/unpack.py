@@ -106,7 +106,7 @@ def _look_up(table: list[int], word: Int32) -> list[Int32]:
     """prmt picks four of eight bytes. Two do each half of the table, and a third picks of those."""
     planes = [bytes(entry >> shift & 255 for entry in table) for shift in (0, 8)]
     within, between = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-    values = []
+    values: list[Int32] = []
     for shift in (0, 16):
         low, high = (
             _permute(
