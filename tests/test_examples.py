@@ -20,7 +20,7 @@ EXAMPLES = {
         "cutegemm.scaled_gemm(",
         "Plans in FP8",
     ],
-    "hugging_face": ["31 calls of cutegemm, 0 left", "6 × transformer.h.*.mlp.c_fc"],
+    "hugging_face": ["42 calls of cutegemm, 0 left", "6 × transformer.h.*.mlp.c_fc"],
     "custom_activation": ["Compiled 1 kernel"],
 }
 

@@ -44,6 +44,14 @@ def test_the_error_is_near_cudnns(case, monkeypatch):
         assert outcomes[name].error <= 1.5 * outcomes[CUDNN].error
 
 
+def test_a_querys_bits_do_not_depend_on_the_other_queries():
+    call = cases.make(3, (8, 2), (1500, 1500), (128, 128))
+    louder = call.q.clone()
+    louder[:, :, 1::2] *= 16
+    first, second = (attention(q, call.k, call.v, return_lse=True) for q in (call.q, louder))
+    assert all(torch.equal(x[:, :, ::2], y[:, :, ::2]) for x, y in zip(first, second, strict=True))
+
+
 @pytest.mark.parametrize("width", [64, 128])
 def test_every_run_has_the_same_bits(width):
     call = cases.make(3, (8, 2), (1500, 1500), (width, width))

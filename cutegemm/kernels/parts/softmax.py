@@ -37,6 +37,7 @@ class OnlineSoftmax:
     def start(scale: Float32) -> "OnlineSoftmax":
         softmax = OnlineSoftmax(scale, *(cute.make_rmem_tensor(2, Float32) for _ in range(5)))
         softmax.maxima.fill(-math.inf)
+        softmax.limits.fill(-math.inf)
         softmax.sums.fill(0.0)
         return softmax
 
@@ -48,13 +49,15 @@ class OnlineSoftmax:
     def raise_maxima(self, scores: cute.Tensor) -> None:
         """Take a block of scores into the maxima. The first block always needs this.
 
+        Only a row that has passed its own limit changes, or its bits would depend on other rows.
         `exponentiate` subtracts and scales in one fma, and so with the maximum's logit rounded.
         A huge maximum is subtracted here instead, exactly, and from every later block too.
         """
         to_bits = self.scale * LOG2_E
         for row in range(2):
             own = reduce_row(cute.arch.fmax, scores, row, self.maxima[row])
-            maximum = reduce_quad(own, cute.arch.fmax)
+            highest = reduce_quad(own, cute.arch.fmax)
+            maximum = either(highest > self.limits[row], highest, self.maxima[row])
             finite = finite_maximum(maximum)
             self.factors[row] = exp2((self.maxima[row] - finite) * to_bits)
             self.sums[row] *= self.factors[row]
