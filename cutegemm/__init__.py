@@ -4,6 +4,7 @@ Importing it registers `torch.ops.cutegemm`. The DSL is imported when a kernel i
 """
 
 from cutegemm.backend import compile_report, register_backend
+from cutegemm.export import register_onnx_forms
 from cutegemm.nn import restore_linears, swap_linears
 from cutegemm.ops.attention import attention, warm_up_attention
 from cutegemm.ops.cross_entropy import linear_cross_entropy
@@ -48,3 +49,4 @@ __all__ = [
 ]
 
 register_backend()
+register_onnx_forms()

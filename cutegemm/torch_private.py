@@ -53,6 +53,7 @@ NAMES = {
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     # AOTAutograd and Inductor
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "autograd_config": "torch._functorch.config",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "inductor_config": "torch._inductor.config",
