@@ -16,6 +16,7 @@ from cutegemm import torch_private
 from cutegemm.backend import report
 from cutegemm.backend.report import compile_report
 from cutegemm.backend.weights import forget_weights
+from cutegemm.ops import joined_linear  # noqa: F401  (registers the op, which no public call makes)
 
 __all__ = ["compile_report", "register_backend"]
 

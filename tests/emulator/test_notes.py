@@ -56,6 +56,7 @@ def test_note_04_has_the_sectors_that_ncu_gave_on_an_h100(vector, sectors):
     assert counts.items() <= kernel.predict(spec).items()
 
 
+@pytest.mark.sweep
 def test_tensor_maps_from_cpp_deliver_the_predicted_bytes():
     _, spec, counts = emulated(7, 1, {}, "cpp")
     assert spec.case.shape == (201, 264, 328)

@@ -271,7 +271,7 @@ CPP = {
         "^Bad launch: a block takes 65,536 bytes…limit is 49,152…cudaFuncSetAttribute",
     ),
 }
-QUICK_CPP = ("no MMA", "no check of the row")  # nvcc takes 20 seconds for each
+QUICK_CPP = ("no check of the row",)  # nvcc takes 20 seconds for each
 
 
 def planted(language, fault, folder):

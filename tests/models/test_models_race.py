@@ -61,6 +61,7 @@ def test_the_backend_passes_the_checks_with_references_for_kernels():
     assert row.outcomes[OURS_FP8].errors["output"] > 1.5 * row.outcomes[OURS].errors["output"]
 
 
+@pytest.mark.sweep
 def test_training_through_the_backend_learns_the_text_as_eager_does():
     curves = measure_curves(TINY_COURSE, CpuTrainer)
     assert summary.follows_eager(curves)

@@ -118,7 +118,11 @@ def assert_exact(call, tile, splits):
 
 @pytest.mark.parametrize(
     ("make", "packing", "tile"),
-    [(plain, "int4/32/zeros", 0), (gated, "int4/128", 2), (grouped, "fp8/128", 1)],
+    [
+        (plain, "int4/32/zeros", 0),
+        pytest.param(gated, "int4/128", 2, marks=pytest.mark.sweep),
+        pytest.param(grouped, "fp8/128", 1, marks=pytest.mark.sweep),
+    ],
 )
 def test_exact_in_the_emulator(make, packing, tile):
     assert_exact(make(packing, BF16, 21, 136, 1304 if tile == 0 else 392, "cpu"), tile, 1 + tile)

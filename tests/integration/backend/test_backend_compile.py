@@ -48,7 +48,7 @@ def test_the_entry_point_names_the_backend():
     assert torch._dynamo.lookup_backend("cutegemm") is cutegemm.backend.instance
 
 
-@pytest.mark.parametrize("dynamo_first", [False, True])
+@pytest.mark.parametrize("dynamo_first", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_checkout_that_is_not_installed(dynamo_first):
     script = IN_A_CHECKOUT.format(dynamo_first=dynamo_first)
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

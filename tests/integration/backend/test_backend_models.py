@@ -52,7 +52,7 @@ def test_distilgpt2_has_the_same_logits(distilgpt2, on_cpu):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["fp8", "int8"])
+@pytest.mark.parametrize("name", ["fp8", pytest.param("int8", marks=pytest.mark.sweep)])
 def test_distilgpt2_in_eight_bits(name, distilgpt2, log):
     model, tokens, exact, _ = distilgpt2
     logits = compiled(model, options={"quantize": name})(tokens, use_cache=False).logits
@@ -62,8 +62,14 @@ def test_distilgpt2_in_eight_bits(name, distilgpt2, log):
     assert divergence(logits, exact) < 0.02  # perplexity within about 2%
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["any_length", "training"])
-@pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [
+        pytest.param(name, training, marks=[pytest.mark.sweep] * (training == (name == "bert")))
+        for name in SMALL_MODELS
+        for training in (False, True)
+    ],
+)
 def test_one_graph_with_no_layer_left(name, training, log):
     make, forward = SMALL_MODELS[name]
     model = make().bfloat16().train(training)
