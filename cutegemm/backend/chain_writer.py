@@ -60,8 +60,8 @@ class ChainWriter:
         self._depth = 0  # of the operands that are being computed instead of loaded
 
     @staticmethod
-    def after(call: Node, rounded: bool = False, row_scale: Node | None = None) -> "ChainWriter":
-        """Start with the call's own terms. `row_scale` multiplies the product before them all."""
+    def after(call: Node, rounded: bool = False) -> "ChainWriter":
+        """Start with the call's own terms."""
         if call.target not in (ops.gemm.default, ops.gated_linear.default):
             raise Unfit
         columns, writer = value(call).shape[1], ChainWriter(call)
@@ -71,7 +71,7 @@ class ChainWriter:
             or value(call).dtype != value(source(call)).dtype
         ):
             raise Unfit
-        given, scale = writer._arguments, f" * {writer._load(row_scale)}" if row_scale else ""
+        given = writer._arguments
 
         def term(name: str, form: str) -> str:
             return form.format(writer._load(given[name])) if given.get(name) else ""
@@ -79,12 +79,12 @@ class ChainWriter:
         def factor(name: str) -> str:
             return "" if given.get(name, 1) == 1 else f" * {float(given[name])!r}"
 
-        x = f"x{scale}{factor('alpha')}{term('bias', ' + {}')}{term('b_gate', ' + {}')}"
+        x = f"x{factor('alpha')}{term('bias', ' + {}')}{term('b_gate', ' + {}')}"
         x += term("c", " + {}" + factor("beta"))
         if given["activation"] or given.get("gamma") or "w_up" in given:
             x = f"{given['activation'] or ''}({x})"
         if call.target is ops.gated_linear.default:
-            x += f" * (up{scale}{term('b_up', ' + {}')})"
+            x += f" * (up{term('b_up', ' + {}')})"
         x += term("gamma", " * {}") + term("post_residual", " + {}")
         writer._names[call] = writer._assign(f"narrow({x})" if rounded else x)
         return writer
@@ -114,9 +114,6 @@ class ChainWriter:
 
     def loaded(self) -> dict[Node, str]:
         return dict(zip(self._loads, CHAIN_LOADS, strict=False))
-
-    def multiplied(self, name: str, row: Node) -> str:
-        return self._assign(f"{name} * {self._load(row)}")
 
     def call(self, editor: Editor, names: list[str], reduction: str | None) -> Node:
         """Add the call whose outputs are the named values."""

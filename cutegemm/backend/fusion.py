@@ -13,7 +13,7 @@ from cutegemm.backend.epilogue import fuse_layer_scale, match_epilogue
 from cutegemm.backend.gating import find_gated_pairs
 from cutegemm.backend.layer_norms import fuse_residual_gradients
 from cutegemm.backend.nodes import mark_backward
-from cutegemm.backend.norms import find_rms_norms, fuse_across_products, fuse_alone
+from cutegemm.backend.norms import fuse_rms_norms
 from cutegemm.backend.packed import fuse_packed
 from cutegemm.backend.packing import find_projections, pack
 from cutegemm.backend.padding import pad_result, pad_shared_operands
@@ -69,11 +69,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
                 del notes[call]
                 notes[chained] = ""
                 sort_topologically(graph)
-        for norm in find_rms_norms(graph):
-            for old, new in (replaced := fuse_across_products(norm)).items():
-                notes[new] = notes.pop(old)
-            if not replaced:
-                fuse_alone(norm)
+        fuse_rms_norms(graph)
         fuse_residual_gradients(graph)
     store_tables(graph)
     sort_topologically(graph)

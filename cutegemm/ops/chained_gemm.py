@@ -21,11 +21,7 @@ from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import Product, wide
 
-REDUCTIONS = {
-    "column sums": terms.ColumnSums(),
-    "sums of squares": terms.SumsOfSquares(),
-    "log-sum-exp": terms.LogSumExp(),
-}
+REDUCTIONS = {"column sums": terms.ColumnSums(), "log-sum-exp": terms.LogSumExp()}
 MOST_SUMMED_DEPTH = 2048  # with a longer K, the smaller tiles lose more than column sums save
 MOST_TILES = MOST_OUTPUTS = 2  # for which every tile shape has the buffers
 
@@ -99,8 +95,7 @@ class ChainedGemm(Product):
         outputs = [result] * (1 + chains.count_stores(self.chain))
         if self.reduction is None:
             return outputs
-        shapes = (ceil_div(m, PARTIAL_ROWS), n), (parts, m), (parts, 2, m)
-        shape = shapes[[*REDUCTIONS].index(self.reduction)]
+        shape = (parts, 2, m) if self.padded else (ceil_div(m, PARTIAL_ROWS), n)
         return [*outputs, Output.row_major(shape, torch.float32)]
 
     def reference(self) -> list[Tensor]:
@@ -127,8 +122,6 @@ class ChainedGemm(Product):
         )
         if self.reduction == "column sums":
             return [x, *stored, _in_parts(x.T, PARTIAL_ROWS, 0.0).sum(-1).T]
-        if self.reduction == "sums of squares":
-            return [x, *stored, _in_parts(x * x, PARTIAL_COLUMNS, 0.0).sum(-1).T]
         if self.reduction is None:
             return [x, *stored]
         parts = _in_parts(x, PARTIAL_COLUMNS, -torch.inf)

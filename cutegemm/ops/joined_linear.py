@@ -31,7 +31,6 @@ class JoinedLinear(Product):
     bias: Tensor | None = None  # all three, or none
     bias1: Tensor | None = None
     bias2: Tensor | None = None
-    t0: Tensor | None = None  # (M, 1): a factor for each row of the product
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -42,7 +41,7 @@ class JoinedLinear(Product):
         return [x for x in (self.bias, self.bias1, self.bias2) if x is not None]
 
     def check(self) -> None:
-        self.check_operands("a", *(name for name, _ in self.tensors() if name != "t0"))
+        self.check_operands(*self.read_tensors())
         for name in ("b", "b1", "b2"):
             self.check_shapes("a", name)
         if self.a.dim() != 2 or not all(
@@ -53,9 +52,6 @@ class JoinedLinear(Product):
             )
         if self.biases and [x.shape for x in self.biases] != [x.shape[:1] for x in self.weights]:
             raise ValueError("the biases do not match the weights: pass one of (N,) for each")
-        self.check_result(None, "t0")
-        if self.t0 is not None and self.t0.shape[-1:] != (1,):
-            raise ValueError("t0 varies along a row: pass one of (M, 1)")
 
     def outputs(self) -> list[Output]:
         columns = sum(weight.shape[0] for weight in self.weights)
@@ -63,7 +59,6 @@ class JoinedLinear(Product):
 
     def reference(self) -> list[Tensor]:
         product = wide(self.a) @ wide(torch.cat(self.weights)).T
-        product = product if self.t0 is None else product * self.t0
         return [product + torch.cat(self.biases) if self.biases else product]
 
     def problems(self, out: Tensor) -> list[Problem]:
@@ -79,8 +74,7 @@ class JoinedLinear(Product):
             "out": out.unflatten(1, (count, block)).transpose(0, 1),
             "bias": out.new_empty(count, 1, block, device="meta") if self.biases else None,
         }
-        epilogue = [*[terms.Chain("x * t0")] * (self.t0 is not None), terms.Bias()]
-        return lower(inputs | {"t0": self.t0}, epilogue, joins=tuple(joins))[:1]
+        return lower(inputs, [terms.Bias()], joins=tuple(joins))[:1]
 
     def flops(self) -> int:
         return 2 * self.a.shape[0] * sum(weight.numel() for weight in self.weights)

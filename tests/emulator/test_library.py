@@ -102,10 +102,6 @@ PRODUCTS = {
     "gated chain": ("gated", chained("maximum(x * t1, t0) * up", None, 0, gated=True)),
     "two tiles": ("plain", chained("store(x * t2 + t0); where(lt(x, t1), t3, -x)", None, 2)),
     "column sums": ("summing", chained("x * t2 + t0 - t1", "column sums", 1)),
-    "squares": (
-        "plain",
-        chained("h = x + t2; store(h * t0 * t1); h", "sums of squares", 1),
-    ),
     "joined": ("plain", joined),
     "grouped rows": ("grouped", grouped_rows),
     "grouped depth": ("grouped", grouped_depth),
@@ -126,7 +122,6 @@ QUICK = {
     "block scales": {"3 together, stream"},
     "two tiles": {"ping-pong, none"},
     "column sums": {"ping-pong, none"},
-    "squares": {"2 together, stream"},
     "joined": {"1 together, cluster"},
     "grouped rows": {"2 together, none"},
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 from kinds import each_of, trials
 from reference import integers, meta
-from test_kernels import assert_exact
+from test_kernels import assert_exact, runners
 
 from cutegemm.kernels.parts import chains
 from cutegemm.lab.library import emulate_product, small_gpu
@@ -24,18 +24,22 @@ def chained(m, n, k, chain, reduction, tiles):
 
 @pytest.mark.hopper
 @each_of("plain")
-@pytest.mark.parametrize(
-    "epilogue",
-    [
-        ("store(x * t1 + t0); where(lt(x, t0), t2, -x)", None, 2),
-        ("store(x * t0); maximum(minimum(x + t1, 99), -99)", "sums of squares", 1),
-    ],
-    ids=["two tiles", "sums of squares"],
-)
-def test_exact_with_a_chain(kernel, epilogue):
+def test_exact_with_a_chain(kernel):
     for (m, n, k), choice in trials(kernel):
-        request = chained(m - 1, n, k, *epilogue)
+        request = chained(m - 1, n, k, "store(x * t1 + t0); where(lt(x, t0), t2, -x)", None, 2)
         assert_exact(choice, request, request.reference(), every=False)
+
+
+@pytest.mark.hopper
+@each_of("plain")
+def test_partial_log_sum_exps(kernel):
+    for (m, n, k), choice in trials(kernel):
+        request = chained(m - 1, n, k, "x + t0", "log-sum-exp", 0)
+        logits, partials = request.reference()
+        for _, run in runners(choice, request, every=False):
+            found = run()
+            assert torch.equal(found[0][:, :n], logits[:, :n].bfloat16())
+            torch.testing.assert_close(found[1], partials, rtol=1e-5, atol=0)
 
 
 @pytest.mark.hopper
@@ -53,8 +57,7 @@ def test_exact_with_joined_weights(kernel):
         pytest.skip("joined weights are aligned")
     for (m, n, k), choice in trials(kernel):
         weights = [integers(rows, k) for rows in (n, 2 * n, n)]
-        loads = *(integers(len(each)) for each in weights), integers(m, 1)
-        request = JoinedLinear(integers(m, k), *weights, *loads)
+        request = JoinedLinear(integers(m, k), *weights, *(integers(len(x)) for x in weights))
         assert_exact(choice, request, request.reference(), every=False)
 
 

@@ -203,16 +203,6 @@ class ColumnSums(Term):
         return x
 
 
-class SumsOfSquares(Term):
-    """Leaves each row's partial sums of squares, as for an RMSNorm."""
-
-    reduces = "column"
-
-    def apply(self, x: Any, fragments: Fragments) -> Any:
-        fragments.reduce("sum_rows", x * x)
-        return x
-
-
 class LogSumExp(Term):
     """Leaves each row's partial log-sum-exps, as maxima and sums, and subtracts the maxima.
 

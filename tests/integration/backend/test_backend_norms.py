@@ -1,4 +1,4 @@
-"""Norms between two products: in the library's kernel, or in the products' epilogues."""
+"""Norms between two products become the library's kernel."""
 
 import pytest
 import torch
@@ -8,12 +8,10 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from cutegemm import compile_report
-from cutegemm.backend import norms
 from tests.integration.backend.harness import check, compiled, fused, randn
 
 WIDTH = 136
 RMS_NORMS = pytest.mark.parametrize("norm", [nn.RMSNorm, LlamaRMSNorm, GemmaRMSNorm])
-ACROSS = "chained_gemm sums of squares"
 
 
 def gated(layers, x):
@@ -37,37 +35,29 @@ class Between(nn.Module):
         return self.then(self.layers, self.norm(x)), x
 
 
-@pytest.fixture
-def large(monkeypatch):
-    monkeypatch.setattr(norms, "REDUCED_ELEMENTS", 1)
-
-
 @RMS_NORMS
-def test_rms_norm_of_few_rows_is_a_call(norm, log):
-    check(Between(norm).bfloat16(), randn(2, 9, WIDTH))
-    assert fused() == ["gemm bias residual", "norm", "gemm bias gelu"]
-
-
-@RMS_NORMS
-def test_rms_norm_of_many_rows_goes_into_the_products(norm, log, large):
+def test_rms_norm_is_a_call_at_any_length(norm, log):
     model = Between(norm).bfloat16()
     run = compiled(model, dynamic=True)
     for rows in (9, 20):
         check(model, randn(2, rows, WIDTH), run=run)
-    assert fused() == [ACROSS, "chained_gemm"]
+    assert fused() == ["gemm bias residual", "norm", "gemm bias gelu"]
 
 
 @pytest.mark.parametrize(
     ("then", "calls"),
-    [(gated, ["chained_gemm"]), (projections, ["joined_linear bias", "attention"])],
+    [
+        (gated, ["gated_linear silu bias up's bias"]),
+        (projections, ["joined_linear bias", "attention"]),
+    ],
 )
-def test_the_second_product_may_be_gated_or_joined(then, calls, device, large):
+def test_the_second_product_may_be_gated_or_joined(then, calls, device):
     model = Between(LlamaRMSNorm, then).to(device, torch.bfloat16)
     check(model, randn(2, 150, WIDTH, device=device))
-    assert fused() == [ACROSS, *calls]
+    assert fused() == ["gemm bias residual", "norm", *calls]
 
 
-def test_float16_is_normalised_before_it_is_weighted(log, large):
+def test_float16_is_normalised_before_it_is_weighted(log):
     """The sum times the weight is beyond float16, and the result is not."""
     model, x = Between(nn.RMSNorm).half(), randn(2, 9, WIDTH, scale=5000, dtype=torch.float16)
     model.norm.weight.data.fill_(30)
@@ -75,15 +65,12 @@ def test_float16_is_normalised_before_it_is_weighted(log, large):
     assert fused()[1] == "norm"
 
 
-@pytest.mark.parametrize(
-    "then", [lambda layers, x: (layers[0](x), x), lambda layers, x: layers[0](x) + x]
-)
-def test_an_rms_norm_that_something_else_reads_is_computed(then, log, large):
-    check(Between(nn.RMSNorm, then).bfloat16(), randn(2, 9, WIDTH))
-    assert ACROSS not in fused()
+def test_an_rms_norm_that_something_else_reads_stays_with_inductor(log):
+    check(Between(nn.RMSNorm, lambda layers, x: (layers[0](x), x)).bfloat16(), randn(2, 9, WIDTH))
+    assert "norm" not in fused()
 
 
-def test_rms_norm_in_training_stays_with_inductor(log, large):
+def test_rms_norm_in_training_stays_with_inductor(log):
     check(Between(LlamaRMSNorm).bfloat16(), randn(2, 9, WIDTH), training=True)
     assert fused() == ["gemm bias residual", "gemm_keeping bias gelu"]
 

@@ -30,13 +30,9 @@ class Partials:
     top: Int32
     left: Int32
 
-    def sum_rows(self, x: cute.Tensor) -> None:
-        self._fill_beyond(x, 0.0)
-        self._store_rows([_whole_row(x, row, operator.add) for row in range(2)])
-
     def subtract_maxima(self, x: cute.Tensor) -> None:
         """Leave each row's maximum, and the sum of the exponentials of what then remains."""
-        self._fill_beyond(x, -math.inf)
+        self._hide_beyond(x)
         maxima = [_whole_row(x, row, cute.arch.fmax) for row in range(2)]
         map_rows(x, lambda value, row: value - finite_maximum(maxima[row]))
         weights = cute.make_rmem_tensor(x.shape, Float32)
@@ -70,20 +66,20 @@ class Partials:
         return self.top + cute.arch.lane_idx() // QUAD + 8 * row
 
     @cute.jit
-    def _fill_beyond(self, x: cute.Tensor, neutral: cutlass.Constexpr[float]) -> None:
+    def _hide_beyond(self, x: cute.Tensor) -> None:
         """Columns past the edge hold whatever was left in shared memory."""
         room = self.work.right - self.left
         if room < PARTIAL_COLUMNS:
             for i in cutlass.range_constexpr(cute.size(x)):
-                x[i] = either(column_of(i) < room - first_column(), x[i], neutral)
+                x[i] = either(column_of(i) < room - first_column(), x[i], -math.inf)
 
     def _store_rows(self, values: list[Float32]) -> None:
-        """`values` has one or two results for each of a quad's rows. A lane stores one."""
+        """`values` has the maxima and then the sums of a quad's two rows. A lane stores one."""
         own, value = cute.arch.lane_idx() % QUAD, values[0]
         for i in range(1, len(values)):
             value = either(own == i, values[i], value)
-        row, part = self._row(0) + own % 2 * 8, self.left // PARTIAL_COLUMNS * (len(values) // 2)
-        inside = (own < len(values)) & (row < self.work.bottom) & (self.left < self.work.right)
+        row, part = self._row(0) + own % 2 * 8, self.left // PARTIAL_COLUMNS * 2
+        inside = (row < self.work.bottom) & (self.left < self.work.right)
         self._store(inside, part + own // 2, row, value)
 
     @cute.jit
