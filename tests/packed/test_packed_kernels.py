@@ -83,6 +83,12 @@ def plain(packing, dtype, m, n, k, device):
     return PackedLinear(x, w, packing, n, None, "relu", bias, None, c)
 
 
+def by_columns(packing, dtype, m, n, k, device):
+    call = plain(packing, dtype, m, n, k, device)
+    call.a = integers(k, m + -m % 8, dtype=dtype, device=device)[:, :m].T
+    return call
+
+
 def gated(packing, dtype, m, n, k, device):
     call = plain(packing, dtype, m, n, k, device)
     call.up, call.up_bias, call.c = (
@@ -120,6 +126,7 @@ def assert_exact(call, tile, splits):
     ("make", "packing", "tile"),
     [
         (plain, "int4/32/zeros", 0),
+        pytest.param(by_columns, "int4/128", 0, marks=pytest.mark.sweep),
         pytest.param(gated, "int4/128", 2, marks=pytest.mark.sweep),
         pytest.param(grouped, "fp8/128", 1, marks=pytest.mark.sweep),
     ],
@@ -134,6 +141,7 @@ def test_exact_in_the_emulator(make, packing, tile):
     ("make", "packing", "dtype"),
     [
         *((plain, *each) for each in FORMATS if each[0] != "nf4/64"),
+        (by_columns, "int4/128", BF16),
         (gated, "int4/128", BF16),
         (grouped, "int4/128", BF16),
     ],
