@@ -34,6 +34,7 @@ NAMES = {
     # Tensor subclasses
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
+    "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     # Copy-on-write
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "lazy_clone": "torch:_lazy_clone",
@@ -91,6 +92,16 @@ def is_forward_ad_on() -> bool:
 def version_of(tensor: torch.Tensor) -> int | None:
     """Return how many writes autograd has counted. It counts none for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
+
+
+def without_memory(tensor: Any) -> torch.Tensor:
+    """Return an alias of a tensor or a DTensor that shares its version, and keeps no memory."""
+    alias = tensor.detach()
+    if hasattr(alias, "_local_tensor"):
+        alias._local_tensor = None
+    else:
+        alias.data = alias.new_empty(0)
+    return alias
 
 
 def guard_on(tensors: list[torch.Tensor]) -> Callable[..., bool]:

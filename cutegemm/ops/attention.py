@@ -1,5 +1,6 @@
 """`attention` and its gradient. attention_call.py has what the two operators share."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from cutegemm.ops.attention_call import AttentionCall, like_heads
 from cutegemm.ops.attention_reference import attend, attend_backward
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output, as_scalar, check_tensor, refuse_gradient
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.cache import fetch_kernels, load_kernels
 
 
@@ -185,6 +187,13 @@ class Attention(AttentionCall):
 
     def autocast(self) -> tuple[str, ...]:
         return "q", "k", "v"
+
+    def splits(self) -> Iterator[Split]:
+        """Any sequence may read any page. Queries have to be on the rank of their group's keys."""
+        by_sequence = ("q", "kv_lengths", *(("k", "v") if self.block_table is None else ()))
+        yield Split(0, dict.fromkeys((*by_sequence, "block_table"), 0) | {"attn_mask": -4})
+        groups = None if self.k.shape[1] in (1, self.q.shape[1]) else self.k.shape[1]
+        yield Split(1, {"q": 1, "k": 1, "v": 1, "attn_mask": -3}, groups)
 
     def as_aten(self) -> tuple:
         return torch_private.flash_attention.default, self.q, self.k, self.v

@@ -3,6 +3,7 @@
 The backend compiles chains from its graph, and other operators write their own. It has no gradient.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from cutegemm.ops.activations import activate
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import Product, wide
+from cutegemm.ops.splits import Split
 
 REDUCTIONS = {
     "column sums": terms.ColumnSums(),
@@ -145,6 +147,12 @@ class ChainedGemm(Product):
 
     def flops(self) -> int:
         return 2 * self.a.numel() * self.b.shape[1] * (1 if self.up is None else 2)
+
+    def splits(self) -> Iterator[Split]:
+        """A reduction's partial results are counted from the first row and column."""
+        if self.reduction is None:
+            yield Split(0, {"a": 0} | dict.fromkeys(CHAIN_LOADS, -2))
+            yield Split(1, dict.fromkeys(("b", "up", *CHAIN_LOADS), -1))
 
     def as_aten(self) -> tuple:
         return torch.ops.aten.mm.default, self.a, self.b

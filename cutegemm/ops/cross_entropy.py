@@ -8,6 +8,7 @@ computed it again.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted
 from cutegemm.ops.operator import Output, as_scalar, check_tensor
 from cutegemm.ops.product import DTYPES, Product
+from cutegemm.ops.splits import PARTIAL, Split, call_sharded, declare, is_sharded, summed
 from cutegemm.ops.token_losses import TOKEN_LOSSES
 from cutegemm.runtime.device import Device
 
@@ -69,16 +71,26 @@ def linear_cross_entropy(
             f"label_smoothing is {smoothing} and softcap is {softcap}: "
             "pass a number from 0 to 1, and a positive one or None"
         )
+    fields = x, weight, target, bias, ignore_index, smoothing, cap, reduction != "none"
+    # Left as partial sums, a loss would give each rank's own part to `item`.
+    sharded = is_sharded(x)
+    loss = summed(call_sharded(SHARDED_LOSS, fields)[0]) if sharded else _losses(fields)[0]
+    if reduction != "mean":
+        return loss
+    count = (target != ignore_index).sum()
+    count = summed(count) if sharded else count
+    # With no target the mean is NaN, but its gradients are 0.
+    return loss / count.clamp(min=1) + torch.where(count > 0, 0.0, math.nan).float()
+
+
+def _losses(fields: tuple) -> tuple[Tensor]:
+    """Return the tokens' losses in the shape of their targets, or the sum of them."""
+    x, weight, target, bias, *settings, sums = fields
     tokens = target.numel()
     whole = keeps_logits(tokens, *weight.shape)
     operands = x.reshape(tokens, x.shape[-1]), weight, target.reshape(tokens), bias, None
-    settings = ignore_index, smoothing, cap, reduction != "none", whole, weight.requires_grad
-    (loss,) = HEAD_LOSS.call((*operands, *settings))[:1]
-    if reduction != "mean":
-        return loss.view(target.shape) if reduction == "none" else loss
-    count = (target != ignore_index).sum()
-    # With no target the mean is NaN, but its gradients are 0.
-    return loss / count.clamp(min=1) + torch.where(count > 0, 0.0, math.nan).float()
+    loss = HEAD_LOSS.call((*operands, *settings, sums, whole, weight.requires_grad))[0]
+    return (loss if sums else loss.view(target.shape),)
 
 
 def keeps_logits(tokens: Any, vocabulary: Any, width: Any) -> bool:
@@ -106,23 +118,9 @@ class HeadLoss(Product):
     trains_weight: bool
 
     def check(self) -> None:
-        self.check_operands("x", "weight")
-        self.check_shapes("x", "weight")
         if (self.x.dim(), self.weight.dim()) != (2, 2) or self.target.shape != self.x.shape[:1]:
             raise ValueError("x, weight and target are not (T, K), (V, K) and (T,): reshape them")
-        if not len(self.weight):
-            raise ValueError("weight has no rows: pass one for each class")
-        if self.target.dtype != torch.int64:
-            raise TypeError(f"target is {self.target.dtype}: pass classes, as target.long()")
-        if type(self.ignore_index) is not int:
-            raise TypeError(f"ignore_index is {self.ignore_index!r}: pass an int")
-        if (bias := self.bias) is not None and (
-            bias.shape != self.weight.shape[:1] or bias.dtype not in DTYPES
-        ):
-            raise ValueError(
-                f"bias is {bias.dtype} of shape {tuple(bias.shape)}: "
-                f"pass floats of at most 32 bits, of shape ({len(self.weight)},)"
-            )
+        _check_head(self)
 
     def outputs(self) -> list[Output]:
         (tokens, width), vocabulary = self.x.shape, self.weight.shape[0]
@@ -256,6 +254,53 @@ class HeadLoss(Product):
         }
 
 
+@dataclass(slots=True)
+class ShardedLoss(Product):
+    """The call on DTensors. Each rank flattens its own tokens, which needs no communication."""
+
+    transposed = True
+
+    x: Tensor
+    weight: Tensor
+    target: Tensor
+    bias: Tensor | None
+    ignore_index: int
+    smoothing: float
+    softcap: float
+    summed: bool
+
+    def check(self) -> None:
+        _check_head(self)
+
+    def outputs(self) -> list[Output]:
+        return [Output.row_major(() if self.summed else self.target.shape, torch.float32)]
+
+    def autocast(self) -> tuple[str, ...]:
+        return "x", "weight"
+
+    def splits(self) -> Iterator[Split]:
+        for dim in range(self.target.dim()):
+            yield Split(PARTIAL if self.summed else dim, {"x": dim, "target": dim})
+
+
+def _check_head(call: HeadLoss | ShardedLoss) -> None:
+    call.check_operands("x", "weight")
+    call.check_shapes("x", "weight")
+    if not len(call.weight):
+        raise ValueError("weight has no rows: pass one for each class")
+    if call.target.dtype != torch.int64:
+        raise TypeError(f"target is {call.target.dtype}: pass classes, as target.long()")
+    if type(call.ignore_index) is not int:
+        raise TypeError(f"ignore_index is {call.ignore_index!r}: pass an int")
+    if (bias := call.bias) is not None and (
+        bias.shape != call.weight.shape[:1] or bias.dtype not in DTYPES
+    ):
+        raise ValueError(
+            f"bias is {bias.dtype} of shape {tuple(bias.shape)}: "
+            f"pass floats of at most 32 bits, of shape ({len(call.weight)},)"
+        )
+
+
 def _shared(rows: Tensor, shares: Tensor | None) -> Tensor:
     return rows if shares is None else _scaled(rows, shares[:, None], rows.dtype)
 
@@ -268,4 +313,4 @@ def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(x, torch.atleast_1d(factor), out=x.new_empty(x.shape, dtype=dtype))
 
 
-HEAD_LOSS = define(HeadLoss)
+HEAD_LOSS, SHARDED_LOSS = define(HeadLoss), declare(ShardedLoss, _losses)

@@ -1,7 +1,8 @@
 """Makes a callable of an operator's declaration, and decides which way each call goes.
 
 Plain tensors that nothing watches go straight to `run`, through autograd if it records. A repeated
-call then finds its launcher by one lookup. All else goes through the custom op.
+call then finds its launcher by one lookup. DTensors are taken apart into their shards. All else
+goes through the custom op.
 """
 
 import functools
@@ -19,6 +20,7 @@ from cutegemm.kernels.parts.hardware import TMA_ALIGNMENT
 from cutegemm.ops import custom_op, overlap, rehearsal
 from cutegemm.ops.operator import Operator, Output, check_tensor
 from cutegemm.ops.repeats import Known, Repeats
+from cutegemm.ops.splits import call_sharded, declare, is_sharded
 from cutegemm.runtime.driver import context_id, describe_stream
 from cutegemm.torch_private import (
     count_dispatch_modes,
@@ -58,6 +60,7 @@ class Definition:
         self.declaration, self.repeats = declaration, Repeats(declaration)
         self.function = _autograd_function(declaration)
         self._record = torch_private.direct_apply(self.function)
+        self._sharded_name = declare(declaration, self.call)
         self._tensors = [
             (i, declaration.spoken.get(field.name, field.name), field.type is Tensor)
             for i, field in enumerate(declaration.parameters())
@@ -140,9 +143,13 @@ class Definition:
         return known
 
     def _dispatch(self, arguments: tuple, out: Tensor | None) -> Sequence[Tensor]:
+        sharded = out is not None and is_sharded(out)
         for i, name, required in self._tensors:
-            if required or arguments[i] is not None:
-                check_tensor(name, arguments[i])
+            if ((x := arguments[i]) is not None or required) and type(x) not in PLAIN_TYPES:
+                check_tensor(name, x)
+                sharded = sharded or is_sharded(x)
+        if sharded:
+            return call_sharded(self._sharded_name, arguments, out)
         if self.declaration.decompose is not None:
             return self.declaration.decompose(*arguments)
         if out is None:

@@ -1,6 +1,6 @@
 """`gated_linear`: two products of one input, of which one gates the other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from cutegemm.ops.activations import (
     activate,
     check_activation,
     has_derivative,
+    is_traced,
     refuse_second_derivative,
     require_derivative,
 )
@@ -25,6 +26,7 @@ from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import Product, activation_terms, wide
+from cutegemm.ops.splits import PARTIAL, Split, summed
 from cutegemm.ops.user_activations import as_text
 
 
@@ -99,6 +101,20 @@ class GatedLinear(Product):
 
     def autocast(self) -> tuple[str, ...]:
         return "x", "w_gate", "w_up"
+
+    def splits(self) -> Iterator[Split]:
+        for dim in range(-self.x.dim(), -1):
+            yield Split(dim, {"x": dim, "b_gate": dim, "b_up": dim})
+        yield Split(-1, {"w_gate": 0, "w_up": 0, "b_gate": -1, "b_up": -1})
+        if not is_traced(self.activation):
+            yield Split(PARTIAL, {"x": -1, "w_gate": 1, "w_up": 1}, unfused=True)
+
+    def unfused(self) -> Tensor:
+        gate, up = (
+            summed(gemm(self.x, weight.T, bias=bias, out_dtype=torch.float32))
+            for weight, bias in ((self.w_gate, self.b_gate), (self.w_up, self.b_up))
+        )
+        return activate(self.activation, gate) * up
 
     def as_aten(self) -> tuple:
         return torch.ops.aten.mm.default, as_rows(self.x), self.w_gate.T

@@ -1,7 +1,7 @@
 """`gemm` and `linear`: a product of 16-bit operands, with its epilogue."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from cutegemm.ops.activations import (
     activate,
     check_activation,
     has_derivative,
+    is_traced,
     refuse_second_derivative,
     require_derivative,
 )
@@ -26,6 +27,7 @@ from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Operator, Output, as_scalar, refuse_gradient
 from cutegemm.ops.product import DTYPES, Product, activation_terms, matmul_shape, wide
+from cutegemm.ops.splits import PARTIAL, Split, summed
 from cutegemm.ops.user_activations import as_text
 
 aten = torch.ops.aten
@@ -152,12 +154,13 @@ class Gemm(Product):
             total = total + wide(self.bias)
         if self.c is not None and self.beta != 0:
             total = total + self.beta * wide(self.c)
-        result = activate(self.activation, total)
+        result = self._scale_and_add(activate(self.activation, total))
+        return [result, total] if self.saves else [result]
+
+    def _scale_and_add(self, result: Tensor) -> Tensor:
         if self.gamma is not None:
             result = result * wide(self.gamma)
-        if self.post_residual is not None:
-            result = result + wide(self.post_residual)
-        return [result, total] if self.saves else [result]
+        return result if self.post_residual is None else result + wide(self.post_residual)
 
     def problems(self, out: Tensor) -> list[Problem]:
         inputs = self.read_tensors() | {"b": self.right, "out": out}
@@ -171,6 +174,25 @@ class Gemm(Product):
     def autocast(self) -> tuple[str, ...]:
         """The epilogue reads a bias as it is, but is fast only if a tile has the result's type."""
         return ("a", "b", "c", "post_residual") if self.out_dtype is None else ("a", "b")
+
+    def splits(self) -> Iterator[Split]:
+        if self.b_grad is not None:
+            raise ValueError(f"{self.say('b_grad')} is given in a call on DTensors: leave it out")
+        a, b = self.a.dim(), self.b.dim()
+        depth, columns = (-1, -2) if self.transposed or b == 1 else (-2, -1)
+        dims: list[dict] = [{"a": dim, "b": dim} for dim in range(-max(a, b), -2)]
+        dims += [{"a": -2}] * (a > 1) + [{"b": columns}] * (b > 1)
+        for dim, operands in enumerate(dims, -len(dims)):
+            yield Split(dim, operands | dict.fromkeys(self.loaded, dim))
+        unfused = not (self.activation is self.gamma is self.post_residual is None)
+        sums: list[dict] = [{"a": -1, "b": depth}, {"a": PARTIAL}, {"b": PARTIAL}]
+        for operands in () if is_traced(self.activation) else sums:
+            yield Split(PARTIAL, operands | {"bias": PARTIAL, "c": PARTIAL}, unfused=unfused)
+
+    def unfused(self) -> Tensor:
+        addends: Any = {"bias": self.bias, "c": self.c, "alpha": self.alpha, "beta": self.beta}
+        total = summed(gemm(self.a, self.right, out_dtype=torch.float32, **addends))
+        return self._scale_and_add(activate(self.activation, total))
 
     def as_aten(self) -> tuple:
         if self.b.dim() > 2:

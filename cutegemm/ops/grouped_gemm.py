@@ -19,7 +19,14 @@ from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gradients import Wanted, sum_to
 from cutegemm.ops.operator import Output, check_tensor, refuse_gradient
 from cutegemm.ops.product import Product, matmul_shape, wide
-from cutegemm.ops.scales import check_narrow, dequantize_operands, find_recipe, lower_scaled
+from cutegemm.ops.scales import (
+    check_narrow,
+    dequantize_operands,
+    find_recipe,
+    lower_scaled,
+    scaled_splits,
+)
+from cutegemm.ops.splits import PARTIAL, Split
 
 MODES: dict[tuple[int, int], Groups] = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}  # by the ranks
 
@@ -134,6 +141,18 @@ class GroupedGemm(Product):
 
     def autocast(self) -> tuple[str, ...]:
         return "a", "b"
+
+    def splits(self) -> list[Split]:
+        """The dimension that the offsets cut stays whole, since they count from its start."""
+        if self.scales:
+            return scaled_splits(self.a, self.b, *self.scales)[1:]
+        splits = {
+            None: Split(0, {"a": 0, "b": 0}),
+            "m": Split(-2, {"a": -2}),
+            "n": Split(-1, {"b": -1}),
+            "k": Split(PARTIAL, {"a": -1, "b": -2}),
+        }
+        return [x for mode, x in splits.items() if not (self.mode and mode in (self.mode, None))]
 
     def as_aten(self) -> tuple:
         return torch_private.grouped_mm.default, self.a, self.b, self.offs

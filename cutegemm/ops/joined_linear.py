@@ -5,6 +5,7 @@ The result has their columns side by side. The backend calls it, and it has no g
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ from cutegemm.kernels.parts.hardware import TMA_ALIGNMENT
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import Product, wide
+from cutegemm.ops.splits import Split
 
 
 @dataclass(slots=True)
@@ -84,6 +86,10 @@ class JoinedLinear(Product):
 
     def flops(self) -> int:
         return 2 * self.a.shape[0] * sum(weight.numel() for weight in self.weights)
+
+    def splits(self) -> Iterator[Split]:
+        """Shards of the three weights would not give a shard of their joined columns."""
+        yield Split(0, {"a": 0, "t0": -2})
 
 
 JOINED_LINEAR = define(JoinedLinear)

@@ -16,6 +16,7 @@ from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
 from cutegemm.ops.gradients import as_rows, sum_to
 from cutegemm.ops.operator import check_tensor
+from cutegemm.ops.splits import is_sharded
 
 
 def mlp(
@@ -42,9 +43,10 @@ def mlp(
             check_tensor(name, tensor)
     if w_in.dim() != 2 or w_out.dim() != 2:
         raise ValueError("w_in or w_out is no matrix: pass (H, K) and (N, H)")
+    # On DTensors a collective may come between the layers' gradients, so they are not fused.
     if not (
         torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in first.values())
-    ):
+    ) or is_sharded(x):
         if w_up is None:
             hidden = linear(x, w_in, b_in, activation=activation)
         else:

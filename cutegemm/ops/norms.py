@@ -16,6 +16,7 @@ from cutegemm.ops.operator import Output, as_scalar, refuse_gradient
 from cutegemm.ops.product import DTYPES, NARROW_DTYPES, wide
 from cutegemm.ops.quantize import Quantize
 from cutegemm.ops.row_call import RowCall
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.device import Device
 
 RMS_EPS = torch.finfo(torch.float32).eps  # torch's default, for 16-bit types too
@@ -155,6 +156,9 @@ class Norm(NormCall):
 
     def plan(self, device: Device) -> RowPlan:
         return plan_rows("layer_norm" if self.centred else "rms_norm", self.operands(), device)
+
+    def splits(self) -> list[Split]:
+        return [Split(dim, {"x": dim, "residual": dim}) for dim in range(self.x.dim() - 1)]
 
     def needs_saved_outputs(self) -> bool:
         if self.out_dtype in NARROW_DTYPES:

@@ -1,13 +1,14 @@
 """What an operator declares. define.py derives all the rest from it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.device import Device
 
 # It takes the arguments; they and the outputs, with addresses for the tensors; and a stream.
@@ -91,6 +92,14 @@ class Operator:
     def autocast(self) -> tuple[str, ...]:
         """Name the arguments that autocast lowers."""
         return ()
+
+    def splits(self) -> Iterable[Split]:
+        """List the ways for ranks to share a call on DTensors. With none, each computes it all."""
+        return ()
+
+    def unfused(self) -> Tensor:
+        """Compute the result on DTensors, with the epilogue in torch after the ranks' sum."""
+        raise NotImplementedError
 
     def as_aten(self) -> tuple | None:
         """Return torch's own op for this work, and its arguments, for checkpointing's policies."""

@@ -6,7 +6,7 @@ again, so the weight is unpacked once, into a temporary, for the plain kernel.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ from cutegemm.ops.grouped_gemm import check_offsets, group_by_group, grouped_gem
 from cutegemm.ops.operator import Launch, Operator, Output, refuse_gradient
 from cutegemm.ops.packed_weights import dequantize, unpack
 from cutegemm.ops.product import INPUT_DTYPES, Product, activation_terms, wide
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.cache import Kernel, load_kernel
 from cutegemm.runtime.device import Device
 
@@ -236,6 +237,12 @@ class PackedLinear(Product):
     def autocast(self) -> tuple[str, ...]:
         """A packing's scales have a type, which its caller gives the activations."""
         return ()
+
+    def splits(self) -> Iterator[Split]:
+        """A packed weight stays whole, and so do rows that are in groups."""
+        by_row = "a", "bias", "up_bias", "c", "gamma", "post_residual"
+        if self.offs is None:
+            yield from (Split(dim, dict.fromkeys(by_row, dim)) for dim in range(-self.a.dim(), -1))
 
     def needs_saved_outputs(self) -> bool:
         if self.activation or any(x is not None for x in (self.up, self.gamma, self.post_residual)):

@@ -1,6 +1,7 @@
 """`quantize`: 16-bit values to 8-bit values and their scales."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +21,8 @@ from cutegemm.kernels.quantize.spec import RECIPES
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Operator, Output
 from cutegemm.ops.product import INPUT_DTYPES, NARROW_DTYPES
-from cutegemm.ops.scales import spread
+from cutegemm.ops.scales import spread, whole_blocks
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.device import Device
 
 
@@ -85,6 +87,14 @@ class Quantize(Operator):
         if not self.x.numel():
             return [self.x, self.x.new_full((), SMALLEST_SCALE, dtype=torch.float32)]
         return list(quantize_in_torch(self.x, self.dtype, self.recipe))
+
+    def splits(self) -> Iterator[Split]:
+        """All that shares a scale is on one rank."""
+        rank = self.x.dim()
+        blocked = {"1x128": [-1], "128x128": [-2, -1]}.get(self.recipe, [])
+        for dim in range(-rank, {"tensor": -rank, "row": -1}.get(self.recipe, 0)):
+            units = whole_blocks(self.x.shape[dim]) if dim in blocked else None
+            yield Split(dim, {"x": dim}, units)
 
     def empty_results(self, device: str | None = None) -> list[Tensor]:
         return [output.empty(self.x, device) for output in self.outputs()]

@@ -12,6 +12,7 @@ from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import wide
 from cutegemm.ops.row_call import RowCall
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.device import Device
 
 
@@ -81,6 +82,10 @@ class Rope(RowCall):
         for name in ("cos", "sin"):
             operands[name] = _with_heads(operands[name]).expand(*self.x.shape[:3], -1)
         return plan_rope("rope_backward" if self.transposed else "rope", operands, self.interleaved)
+
+    def splits(self) -> list[Split]:
+        in_table = {2: (None, None, 0), 3: (0, None, 1), 4: (0, 1, 2)}[self.cos.dim()]
+        return [Split(dim, {"x": dim, "cos": i, "sin": i}) for dim, i in enumerate(in_table)]
 
     def needs_saved_outputs(self) -> bool:
         return False

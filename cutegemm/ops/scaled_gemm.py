@@ -1,18 +1,25 @@
 """`scaled_gemm`: a product of 8-bit operands and their scales."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from cutegemm.kernels.gemm import terms
 from cutegemm.kernels.gemm.problem import Problem
-from cutegemm.ops.activations import activate, check_activation
+from cutegemm.ops.activations import activate, check_activation, is_traced
 from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output
 from cutegemm.ops.product import Product, activation_terms
-from cutegemm.ops.scales import check_narrow, dequantize_operands, find_recipe, lower_scaled
+from cutegemm.ops.scales import (
+    check_narrow,
+    dequantize_operands,
+    find_recipe,
+    lower_scaled,
+    scaled_splits,
+)
+from cutegemm.ops.splits import PARTIAL, Split, summed
 from cutegemm.ops.user_activations import as_text
 
 
@@ -87,6 +94,16 @@ class ScaledGemm(Product):
 
     def flops(self) -> int:
         return 2 * self.a.numel() * self.b.shape[1]
+
+    def splits(self) -> Iterator[Split]:
+        for result, cuts, units, _ in scaled_splits(self.a, self.b, self.scale_a, self.scale_b):
+            unfused = result == PARTIAL and self.activation is not None
+            if not (unfused and is_traced(self.activation)):
+                yield Split(result, {**cuts, "bias": result, "c": result}, units, unfused)
+
+    def unfused(self) -> Tensor:
+        product = replace(self, activation=None, out_dtype=torch.float32)
+        return activate(self.activation, summed(SCALED_GEMM.call(product.arguments())[0]))
 
 
 SCALED_GEMM = define(ScaledGemm)

@@ -11,6 +11,7 @@ from cutegemm.kernels.gemm.signature import BlockScaling
 from cutegemm.kernels.gemm.terms import RowScales, Term
 from cutegemm.kernels.parts.hardware import SCALE_BLOCK, ceil_div
 from cutegemm.ops.product import FP8_DTYPES, NARROW_DTYPES, Shape
+from cutegemm.ops.splits import PARTIAL, Split
 
 MAX_INT8_DEPTH = 2**17 - 1  # products of -128 and -128 that an int32 can sum
 
@@ -63,6 +64,24 @@ def lower_scaled(inputs: dict, terms: list[Term], fast_accum: bool, **kind: Any)
     inputs = inputs | {"scale_a": rows, "scale_b": columns}
     promotes = a.dtype in FP8_DTYPES and not fast_accum
     return lower(inputs, [RowScales(), *terms], promotes=promotes, **kind)
+
+
+def whole_blocks(size: int) -> int:
+    """Count the units in which a dimension with block scales can be sharded."""
+    return 1 if size % SCALE_BLOCK else size // SCALE_BLOCK
+
+
+def scaled_splits(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> list[Split]:
+    """List the splits of M, N and K, in which no block of a scale lies on two ranks."""
+    recipe = find_recipe(a, b, scale_a, scale_b)
+    sizes = zip((a.shape[0], b.shape[-1]), recipe or (None, None), strict=True)
+    m, n = (whole_blocks(size) if blocks == "128x128" else None for size, blocks in sizes)
+    deep: dict = {"scale_a": -1, "scale_b": -2} if recipe else {}
+    return [
+        Split(-2, {"a": -2, "scale_a": -2}, m),
+        Split(-1, {"b": -1, "scale_b": -1}, n),
+        Split(PARTIAL, {"a": -1, "b": -2} | deep, recipe and whole_blocks(a.shape[1])),
+    ]
 
 
 def dequantize_operands(

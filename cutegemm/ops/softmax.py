@@ -11,6 +11,7 @@ from cutegemm.ops.define import define
 from cutegemm.ops.operator import Output, refuse_gradient
 from cutegemm.ops.product import wide
 from cutegemm.ops.row_call import RowCall
+from cutegemm.ops.splits import Split
 from cutegemm.runtime.device import Device
 
 
@@ -50,6 +51,10 @@ class Softmax(RowCall):
     def plan(self, device: Device) -> RowPlan:
         operands = {name: x if x.dim() else x[None] for name, x in self.operands().items()}
         return plan_rows(self.name, operands, device, self.dim)
+
+    def splits(self) -> list[Split]:
+        others = (dim for dim in range(self.x.dim()) if dim != self.dim % self.x.dim())
+        return [Split(dim, {"x": dim, "grad": dim}) for dim in others]
 
     def needs_saved_outputs(self) -> bool:
         return False
