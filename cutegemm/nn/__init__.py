@@ -4,15 +4,18 @@ A swap changes a layer's class and nothing else. It stays the same object, with 
 parameters, hooks and attributes, so all that refers to it or to them still holds.
 """
 
+import functools
 import sys
 from dataclasses import dataclass
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cutegemm.ops.gemm import linear
 from cutegemm.ops.product import INPUT_DTYPES
+from cutegemm.ops.splits import is_sharded
 
 
 class CutegemmLinear(nn.Linear):
@@ -40,7 +43,8 @@ def swap_linears(model: nn.Module) -> SwapReport:
     """Make every `nn.Linear`, and every `Conv1D` of transformers, multiply with cutegemm, in place.
 
     Parameters, `state_dict` keys, tied weights and hooks stay as they are. A swapped layer has to
-    run in float16 or bfloat16, or under autocast. `restore_linears` undoes it.
+    run in float16 or bfloat16, or under autocast. `restore_linears` undoes it. Either may come
+    before or after `fully_shard` and `parallelize_module`.
     """
     _check_model(model)
     classes = _replacements()
@@ -50,12 +54,12 @@ def swap_linears(model: nn.Module) -> SwapReport:
     dtypes = INPUT_DTYPES if halved else (torch.float32,)
     swapped, left = [], {}
     for name, layer in layers.items():
-        if type(layer) in classes.values():
+        if _own_class(layer) in classes.values():
             swapped.append(name)
         elif reason := _reason_to_leave(layer, classes, dtypes):
             left[name] = reason
         else:
-            _change_class(layer, classes[type(layer)])
+            _change_class(layer, classes[_own_class(layer)])
             swapped.append(name)
     return SwapReport(tuple(swapped), left)
 
@@ -64,13 +68,27 @@ def restore_linears(model: nn.Module) -> int:
     """Undo `swap_linears`, on the model or on a copy of it. Returns how many layers changed."""
     _check_model(model)
     originals = {ours: theirs for theirs, ours in _replacements().items()}
-    layers = [layer for layer in model.modules() if type(layer) in originals]
+    layers = [layer for layer in model.modules() if _own_class(layer) in originals]
     for layer in layers:
-        _change_class(layer, originals[type(layer)])
+        _change_class(layer, originals[_own_class(layer)])
     return len(layers)
 
 
+def _own_class(layer: nn.Module) -> type[nn.Module]:
+    """Look through the class that `fully_shard` derives from `FSDPModule` and the layer's own."""
+    kind, fsdp = type(layer), sys.modules.get("torch.distributed.fsdp")
+    is_derived = fsdp and kind.__bases__[:-1] == (fsdp.FSDPModule,) and "forward" not in vars(kind)
+    return kind.__bases__[-1] if is_derived else kind
+
+
+@functools.cache
+def _derived_alike(derived: type, new: type[nn.Module]) -> type[nn.Module]:
+    return type(f"FSDP{new.__name__}", (derived.__bases__[0], new), dict(vars(derived)))
+
+
 def _change_class(layer: nn.Module, new: type[nn.Module]) -> None:
+    if _own_class(layer) is not type(layer):
+        new = _derived_alike(type(layer), new)
     # accelerate's hooks keep the bound `forward` in an attribute, and leave it there when they go.
     old_forward = MethodType(type(layer).forward, layer)
     kept = [name for name, x in vars(layer).items() if type(x) is MethodType and x == old_forward]
@@ -97,11 +115,13 @@ def _replacements() -> dict[type[nn.Module], type[nn.Module]]:
 def _reason_to_leave(layer: nn.Module, classes: dict, dtypes: tuple) -> str | None:
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it"
-    if type(layer) not in classes:
+    if _own_class(layer) not in classes:
         return f"it is a {type(layer).__name__}, a subclass that may compute something else"
     if layer.forward != MethodType(type(layer).forward, layer):
         return "its forward method has been replaced"
-    weight = layer.weight
+    weight: Any = layer.weight
+    if is_sharded(weight):
+        weight = weight.detach().to_local()
     if type(weight) not in (nn.Parameter, Tensor) or weight.layout != torch.strided:
         return "its weight is sparse, or a subclass of Tensor"
     if weight.dtype not in dtypes:
