@@ -44,7 +44,7 @@ def output_of(name, *arguments, **environment):
 
 
 def test_every_example_is_listed():
-    others = "measuring", "perplexity"  # which tests/quantized runs
+    others = "measuring", "perplexity", "parallel_training"  # which other folders' tests run
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, *others}
 
 
