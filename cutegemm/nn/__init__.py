@@ -82,13 +82,15 @@ def _own_class(layer: nn.Module) -> type[nn.Module]:
 
 
 @functools.cache
-def _derived_alike(derived: type, new: type[nn.Module]) -> type[nn.Module]:
+def _derived_alike(derived: type, new: type) -> type[nn.Module]:
+    """Derive a class from `new` as FSDP has made `derived`."""
     return type(f"FSDP{new.__name__}", (derived.__bases__[0], new), dict(vars(derived)))
 
 
 def _change_class(layer: nn.Module, new: type[nn.Module]) -> None:
     if _own_class(layer) is not type(layer):
-        new = _derived_alike(type(layer), new)
+        classes: Any = type(layer), new
+        new = _derived_alike(*classes)
     # accelerate's hooks keep the bound `forward` in an attribute, and leave it there when they go.
     old_forward = MethodType(type(layer).forward, layer)
     kept = [name for name, x in vars(layer).items() if type(x) is MethodType and x == old_forward]

@@ -4,7 +4,7 @@ Each direction is the other's gradient, so second derivatives are placed rightly
 torch's `to_local` and `from_local` they would not be.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,59 +20,64 @@ from cutegemm.ops.operator import Output
 class Layout(NamedTuple):
     """How a tensor and its gradient lie on a mesh. The shape and strides are the whole tensor's."""
 
-    mesh: DeviceMesh
     placements: tuple[Placement, ...]
     of_gradient: tuple[Placement, ...]
-    shape: Sequence[Any]
-    strides: Sequence[Any]
+    shape: torch.Size
+    strides: tuple[Any, ...]
+    order: list[int]  # of the dimensions, the slowest first
+
+    @staticmethod
+    def of(placements: tuple, of_gradient: tuple, shape: Sequence, strides: Sequence) -> "Layout":
+        """Keep the order of the strides, without their padding."""
+        order = sorted(range(len(shape)), key=lambda dim: -(example(strides[dim]) or 0))
+        dense = Output.row_major([shape[dim] for dim in order], torch.uint8).strides
+        strides = tuple(dense[order.index(dim)] for dim in range(len(shape)))
+        return Layout(placements, of_gradient, torch.Size(shape), strides, order)
 
     def for_gradient(self) -> "Layout":
-        return Layout(self.mesh, self.of_gradient, self.placements, self.shape, self.strides)
+        return Layout(self.of_gradient, self.placements, *self[2:])
 
 
-class _ToShard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: DTensor, layout: Layout) -> Tensor:
-        ctx.layout = layout
-        ctx.set_materialize_grads(False)
+def to_shard(x: Any, mesh: DeviceMesh, layout: Layout) -> Tensor:
+    """Redistribute a DTensor, and return this rank's part."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Conversion.apply(x, mesh, layout, to_shard, from_shard)
+    once = []
+    if x.placements != layout.placements:
         # torch makes addends of a whole tensor by dividing it, which rounds. Here the first rank
         # keeps all of it, and the others take zeros.
         pairs = enumerate(zip(x.placements, layout.placements, strict=True))
         once = [axis for axis, (has, wanted) in pairs if wanted.is_partial() and has != wanted]
         placements = tuple(Replicate() if i in once else p for i, p in enumerate(layout.placements))
-        if placements != x.placements:
-            x = x.redistribute(placements=placements)
-        if isinstance(shard := x.to_local(), torch_private.AsyncCollectiveTensor):
-            shard = shard.trigger_wait()
-        if any(layout.mesh.get_local_rank(axis) for axis in once):
-            return torch.zeros_like(shard)
-        return shard.detach()
+        x = x if placements == x.placements else x.redistribute(placements=placements)
+    if isinstance(shard := x.to_local(), torch_private.AsyncCollectiveTensor):
+        shard = shard.trigger_wait()
+    return torch.zeros_like(shard) if any(map(mesh.get_local_rank, once)) else shard.detach()
 
+
+def from_shard(shard: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
+    if shard.requires_grad and torch.is_grad_enabled():
+        return _Conversion.apply(shard, mesh, layout, from_shard, to_shard)
+    # DTensor decides on views by the whole tensor's strides, so a shard's must be in their order.
+    placements, _, shape, strides, order = layout
+    if not (permuted := shard.permute(order)).is_contiguous():
+        shard = permuted.contiguous().permute([*map(order.index, range(len(order)))])
+    return DTensor.from_local(shard.detach(), mesh, placements, shape=shape, stride=strides)
+
+
+class _Conversion(torch.autograd.Function):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else from_shard(grad, ctx.layout.for_gradient()), None
-
-
-class _FromShard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, layout: Layout) -> Tensor:
-        ctx.layout = layout
+    def forward(
+        ctx: Any, x: Tensor, mesh: DeviceMesh, layout: Layout, there: Callable, back: Callable
+    ) -> Tensor:
+        ctx.back, ctx.mesh, ctx.layout = back, mesh, layout
         ctx.set_materialize_grads(False)
-        # DTensor decides on views by the whole tensor's strides, so a shard's have to match them.
-        order = sorted(range(shard.dim()), key=lambda dim: -(example(layout.strides[dim]) or 0))
-        back = [order.index(dim) for dim in range(shard.dim())]
-        dense = Output.row_major([layout.shape[dim] for dim in order], shard.dtype).strides
-        if not (permuted := shard.permute(order)).is_contiguous():
-            shard = permuted.contiguous().permute(back)
-        whole: Any = {"shape": torch.Size(layout.shape), "stride": tuple(dense[i] for i in back)}
-        return DTensor.from_local(shard.detach(), layout.mesh, layout.placements, **whole)
+        return there(x, mesh, layout)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else to_shard(grad, ctx.layout.for_gradient()), None
-
-
-to_shard, from_shard = _ToShard.apply, _FromShard.apply
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = None if grad is None else ctx.back(grad, ctx.mesh, ctx.layout.for_gradient())
+        return found, None, None, None, None
 
 
 def watch_writes(wholes: list[Tensor], shards: list[Tensor], results: Sequence[Tensor]) -> None:
@@ -83,7 +88,7 @@ def watch_writes(wholes: list[Tensor], shards: list[Tensor], results: Sequence[T
     """
     if not (recorded := [x for x in results if x.requires_grad and type(x) is Tensor]):
         return
-    watched = [
+    watched: list[tuple] = [
         (torch_private.version_of(whole), *map(torch_private.without_memory, (whole, shard)))
         for whole, shard in zip(wholes, shards, strict=True)
         if not whole.is_inference()

@@ -1,4 +1,4 @@
-"""The terms in which an operator states its sharding rule. sharded.py applies the rules.
+"""The terms in which an operator states its sharding rule. placing.py applies the rules.
 
 Importing `torch.distributed.tensor` takes about a second, so that waits for the first DTensor.
 """
@@ -37,8 +37,8 @@ class Split(NamedTuple):
 
 
 def is_sharded(x: object) -> bool:
-    """Whether `x` is a DTensor, with any placements."""
-    return hasattr(type(x), "device_mesh")
+    """Whether `x` is a DTensor, with any placements. Dynamo can trace this, with no import."""
+    return type(x).__name__ == "DTensor"
 
 
 def summed(x: Any) -> Tensor:

@@ -180,8 +180,11 @@ def compiled_calls(mesh, name, letters, dynamic):
 
 def compiled_inference(mesh):
     case = CASES["gelu"]
-    whole = case.make()
-    with backend_on_the_cpu(generates_code=False), torch.inference_mode():
+    whole, autocast = (
+        {x: t.float() for x, t in case.make().items()},
+        torch.autocast("cpu", torch.half),
+    )
+    with backend_on_the_cpu(generates_code=False), torch.inference_mode(), autocast:
         tensors = {x: place(whole[x], mesh, p) for x, p in along(case, "k").items()}
         run = torch.compile(case.call, backend="cutegemm", fullgraph=True)
         assert_agrees(run(**tensors), case.call(**whole))

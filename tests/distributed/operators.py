@@ -204,6 +204,8 @@ def refusals(mesh):
     x = place(plain, mesh, [Shard(1)])
     with pytest.raises(TypeError, match="x is a DTensor and weight is not"):
         cg.linear(x, plain)
+    with pytest.raises(TypeError, match="is a DTensor and"):
+        cg.linear(x, cg.QuantizedWeight.from_float(plain, "int8"))
     with pytest.raises(ValueError, match="out is given in a call on DTensors"):
         cg.gemm(x, x, out=x.clone())
     with pytest.raises(ValueError, match="weight_grad is given in a call on DTensors"):

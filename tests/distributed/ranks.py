@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # no pool of workers for each rank
 
 
 def run_checks(groups, device="cpu"):
