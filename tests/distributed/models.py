@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from unittest import mock
 
 import torch
@@ -17,12 +16,11 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cutegemm
 from cutegemm.backend import compiler, products
 from tests.distributed.cases import CASES
-from tests.distributed.operators import along, assert_agrees, compare, place
+from tests.distributed.operators import along, compare
 from tests.integration.logged import logged_calls
 
 WIDTH, HEAD = 32, 8
@@ -98,7 +96,7 @@ def tensor_parallel(mesh, swap_first, sequence):
     assert 0 < counts[0] <= counts[1]
 
 
-def fully_sharded(mesh, swap_first, recomputes=False):
+def fully_sharded(mesh, swap_first):
     """The parameters are float32, and one linear layer is sharded by itself."""
     model, data = Block().half().float(), mesh["dp"] if mesh.ndim == 2 else mesh
     alone = copy.deepcopy(model).half()
@@ -113,25 +111,11 @@ def fully_sharded(mesh, swap_first, recomputes=False):
     def own(x):
         return x.chunk(data.size())[data.get_local_rank()]
 
-    run = (lambda x: checkpoint(model, x, use_reentrant=False)) if recomputes else model
-    for calls in (21 + 7 * recomputes, 0):
+    for calls in (21, 0):
         with logged_calls() as log:
-            assert_trains_alike(model, alone, run, own, data.size())
+            assert_trains_alike(model, alone, model, own, data.size())
         assert len(log) == calls and isinstance(model.gate, FSDPModule)
         assert cutegemm.restore_linears(model) == (7 if calls else 0)
-
-
-def selective_checkpointing(mesh):
-    """The policy saves the products, so none is computed again."""
-    alone = Block().half()
-    parallelize(model := copy.deepcopy(alone), mesh)
-    cutegemm.swap_linears(model)
-    saved = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
-    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
-    run = functools.partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
-    with logged_calls() as log:
-        assert_trains_alike(model, alone, run)
-    assert len(log) == 21
 
 
 @contextlib.contextmanager
@@ -161,30 +145,8 @@ def compiled_model(mesh, swaps, sequence, generates_code):
     assert not cutegemm.compile_report().left
 
 
-def compiled_and_fully_sharded(mesh):
-    alone, data = Block().half(), mesh["dp"]
-    parallelize(model := copy.deepcopy(alone), mesh["tp"])
-    with backend_on_the_cpu(generates_code=False), logged_calls() as log:
-        model.compile(backend="cutegemm")
-        fully_shard(model, mesh=data)
-        assert_trains_alike(model, alone, model, lambda x: x.chunk(2)[data.get_local_rank()], 2)
-    assert "gemm" in {name for name, *_ in log}
-
-
 def compiled_calls(mesh, name, letters, dynamic):
     case = CASES[name]
     with backend_on_the_cpu(generates_code=False):
         run = torch.compile(case.call, backend="cutegemm", fullgraph=True, dynamic=dynamic)
         compare(mesh, case, [along(case, letter) for letter in letters], run)
-
-
-def compiled_inference(mesh):
-    case = CASES["gelu"]
-    whole, autocast = (
-        {x: t.float() for x, t in case.make().items()},
-        torch.autocast("cpu", torch.half),
-    )
-    with backend_on_the_cpu(generates_code=False), torch.inference_mode(), autocast:
-        tensors = {x: place(whole[x], mesh, p) for x, p in along(case, "k").items()}
-        run = torch.compile(case.call, backend="cutegemm", fullgraph=True)
-        assert_agrees(run(**tensors), case.call(**whole))

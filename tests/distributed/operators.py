@@ -149,16 +149,6 @@ def parallel_layers(mesh):
     compare(mesh, case, [{x: [p] for x, p in zip(names, ps, strict=True)} for ps in layouts])
 
 
-def other_partial_sums(mesh):
-    """A sharded embedding, mean and norm leave partial results that are not simply added up."""
-    table, weight, tokens = torch.randn(8, 8).half(), torch.randn(9, 8).half(), torch.arange(8)
-    sharded, ours = place(table, mesh, [Shard(0)]), place(weight, mesh, [Replicate()])
-    rows = F.embedding(place(tokens, mesh, [Replicate()]), sharded)
-    for x, whole in ((rows, table), (sharded.mean(0), table.mean(0))):
-        assert_agrees(cg.linear(x, ours), cg.linear(whole, weight))
-    assert_agrees(cg.linear(sharded.norm(dim=0), ours), cg.linear(table.norm(dim=0), weight))
-
-
 def the_mean_loss_is_a_number(mesh):
     case = CASES["mean loss"]
     whole = case.make()

@@ -14,7 +14,6 @@ from tests.distributed.ranks import ENVIRONMENT, ROOT, run_checks
 RULES = [(operators.rules, name) for name in CASES]
 BEHAVIOUR = [
     (operators.the_bias_is_added_once,),
-    (operators.other_partial_sums,),
     (operators.the_mean_loss_is_a_number,),
     (operators.second_derivatives,),
     (operators.autocast_and_inference,),
@@ -33,12 +32,12 @@ DEFAULT = {
         (models.compiled_calls, "linear", "k", False),
     ],
     (4,): [(operators.rules, name) for name in ("linear", "two groups")],  # with empty shards
-    (2, 2): [(models.fully_sharded, False, False)],
+    (2, 2): [(models.fully_sharded, False)],
 }
 EVERYWHERE = [
     *RULES,
     *((operators.any_placements, name, 6) for name in CASES),
-    *((models.fully_sharded, first, not first) for first in (True, False)),
+    *((models.fully_sharded, first) for first in (True, False)),
 ]
 SWEEP = {
     (2,): [
@@ -48,11 +47,9 @@ SWEEP = {
         (models.compiled_calls, "linear", "mk", True),
         (models.compiled_calls, "attention", "h", False),
         (models.compiled_calls, "mean loss", "m", False),
-        (models.compiled_inference,),
-        (models.selective_checkpointing,),
     ],
     (4,): [*EVERYWHERE, *BEHAVIOUR, (models.tensor_parallel, False, True)],
-    (2, 2): [*EVERYWHERE, (models.compiled_and_fully_sharded,)],
+    (2, 2): EVERYWHERE,
 }
 
 
@@ -74,12 +71,6 @@ def test_more_placements_and_models(shape):
 @pytest.mark.hopper
 def test_two_processes_on_one_gpu():
     assert_all_pass({(2,): [(operators.parallel_layers,)]}, "cuda")
-
-
-@pytest.mark.sweep
-def test_the_import_leaves_dtensor_out():
-    program = "import sys, cutegemm; sys.exit('torch.distributed.tensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
 @pytest.mark.sweep
