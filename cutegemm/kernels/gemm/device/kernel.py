@@ -24,7 +24,7 @@ from cutegemm.kernels.gemm.device.cluster_split import ClusterEpilogue
 from cutegemm.kernels.gemm.device.fusion import EpilogueArguments, Fusion
 from cutegemm.kernels.gemm.device.loader import Loader, describe_operands
 from cutegemm.kernels.gemm.device.mainloop import FixedMainLoop, MainLoop, stage_panels
-from cutegemm.kernels.gemm.device.packed import PackedLoader, make_unpacking_loop
+from cutegemm.kernels.gemm.device.packed import PackedLoader, UnpackingMainLoop
 from cutegemm.kernels.gemm.device.promotion import PromotingMainLoop
 from cutegemm.kernels.gemm.device.staging import Staging, StagingMaps
 from cutegemm.kernels.gemm.device.strided_epilogue import StridedEpilogue
@@ -190,7 +190,7 @@ def make_main_loop(
 ) -> MainLoop:
     part = cute.arch.warp_idx() // 4 % spec.config.team  # which rows of a tile are this consumer's
     if spec.signature.packing:
-        return make_unpacking_loop(spec, pipeline, stages, part)
+        return UnpackingMainLoop.create(spec, pipeline, stages, part)
     if spec.config.narrowest:
         return AnyWidthMainLoop.create(spec, pipeline, stages, part, Int32(schedule.variant))
     plain = FixedMainLoop.create(spec, pipeline, tuple(panels.at(x) for panels, x in stages), part)

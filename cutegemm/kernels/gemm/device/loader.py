@@ -147,7 +147,7 @@ class Loader:
         row_bytes = len(self.slices) * self.spec.config.tile_k * self.spec.signature.item_bytes
         if inside > rows - (1 if cutlass.const_expr(fits) else piece_rows):
             for step in cutlass.range(work.steps, unroll=1):
-                stage = self._wait_empty(position + step)
+                stage = self.pipeline.wait_empty(position + step)
                 with cute.arch.elect_one():
                     barrier = self.pipeline.expect_loads(stage, rows * row_bytes)
                     _issue(self._slice(work, step, stage), barrier, receivers)
@@ -157,7 +157,7 @@ class Loader:
             else:
                 count = Int32(Uint32(inside + piece_rows - 1) // piece_rows)
             for step in cutlass.range(work.steps, unroll=1):
-                stage = self._wait_empty(position + step)
+                stage = self.pipeline.wait_empty(position + step)
                 with cute.arch.elect_one():
                     barrier = self.pipeline.expect_loads(stage, count * piece_rows * row_bytes)
                     if cutlass.const_expr(fits):
@@ -172,12 +172,6 @@ class Loader:
                     else:
                         for i in cutlass.range(count, unroll=1):
                             _issue(self._row_panel(i, work, step, stage), barrier, receivers)
-
-    def _wait_empty(self, position: Uint32) -> Int32:
-        stage = self.pipeline.wait_empty(position)
-        if self.spec.signature.packing:  # or TMA's write could pass the consumers' ldmatrix
-            cute.arch.fence_view_async_shared()
-        return stage
 
     def _slice(self, work: Work, step: Int32, stage: Int32 | int) -> list[tuple]:
         first = self.slices[0]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
-from cutlass.cute.nvgpu import warp, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 
 from cutegemm.kernels.gemm.device.mainloop import MainLoop, make_accumulators
 from cutegemm.kernels.gemm.device.unpack import PIECE, PIECE_WORDS, SLICE, unpack_piece
@@ -17,13 +17,11 @@ from cutegemm.kernels.gemm.packing import BLOCK_DEPTH, BLOCK_ROWS, PADDED_DEPTH
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.fragments import make_accumulator
 from cutegemm.kernels.parts.hardware import ceil_div
-from cutegemm.kernels.parts.memory import aligned, prefetch_bulk
+from cutegemm.kernels.parts.memory import prefetch_bulk
 from cutegemm.kernels.parts.pipeline import Pipeline
 from cutegemm.kernels.parts.scheduler import Work, least
 from cutegemm.kernels.parts.tma import Panels
 from cutegemm.kernels.parts.wgmma import tiled_mma
-
-MOST_WARP_COLUMNS = 16  # beyond which every warp's own reading of b takes longer than a wgmma
 
 
 @dataclass(frozen=True)
@@ -87,48 +85,28 @@ def _prefetch(starts: tuple[Int64, ...], size: Int32) -> None:
         prefetch_bulk(start, size)
 
 
-def make_unpacking_loop(
-    spec: KernelSpec, pipeline: Pipeline, stages: tuple, part: Int32
-) -> "UnpackingMainLoop":
-    (_, sA), (b, sB) = stages
-    own = cute.recast_ptr(sA, dtype=Int32) + part * (spec.signature.parts * spec.run_bytes // 4)
-    shared = spec, pipeline, make_accumulators(spec), b, own
-    if spec.columns <= MOST_WARP_COLUMNS and b.major:
-        return WarpMainLoop(*shared, sB)
-    mma, tCrA = _wgmma(b), (_make_fragment(b), _make_fragment(b))
-    return WarpgroupMainLoop(
-        *shared, tCrA, mma.make_fragment_B(mma.get_slice(0).partition_B(b.at(sB)))
-    )
-
-
 @dataclass(frozen=True)
 class UnpackingMainLoop(MainLoop):
+    """Two sets of registers take turns: one is unpacked into while the other's wgmmas run."""
+
     b: cutlass.Constexpr[Panels]
     own: cute.Pointer  # this consumer's words in the first stage
+    tCrA: tuple[cute.Tensor, ...]  # (MMA, MMA_M, MMA_K)
+    tCrB: cute.Tensor  # (MMA, MMA_N, MMA_K, STAGE), of descriptors
+
+    @staticmethod
+    def create(
+        spec: KernelSpec, pipeline: Pipeline, stages: tuple, part: Int32
+    ) -> "UnpackingMainLoop":
+        (_, sA), (b, sB) = stages
+        own = cute.recast_ptr(sA, dtype=Int32) + part * (spec.signature.parts * spec.run_bytes // 4)
+        shape, mma = ((2, 2, 2), 1, PIECE // SLICE), _wgmma(b)
+        tCrA = tuple(cute.make_rmem_tensor(shape, b.dtype) for _ in range(2))
+        tCrB = mma.make_fragment_B(mma.get_slice(0).partition_B(b.at(sB)))
+        return UnpackingMainLoop(spec, pipeline, make_accumulators(spec), b, own, tCrA, tCrB)
 
     def begin(self, position: Uint32) -> None:
         self.acc.fill(0.0)
-
-    def _unpack(self, stage: Int32, piece: int, part: int, tCrA: cute.Tensor) -> None:
-        spec, packing = self.spec, self.spec.signature.packing
-        assert packing is not None
-        run = stage * (spec.config.consumers * spec.signature.parts) + part
-        block, half = divmod(piece, BLOCK_DEPTH // PIECE)
-        start = self.own + run * (spec.run_bytes // 4) + block * (packing.block_bytes // 4)
-        words = cute.make_tensor(cute.recast_ptr(tCrA.iterator, dtype=Int32), PIECE_WORDS)
-        for i, word in enumerate(unpack_piece(packing, spec.signature.dtype, start, half)):
-            words[i] = word
-
-    def _part(self, part: int, layout: cute.Layout) -> cute.Tensor:
-        return cute.make_tensor(self.acc.iterator + part * cute.size(layout), layout)
-
-
-@dataclass(frozen=True)
-class WarpgroupMainLoop(UnpackingMainLoop):
-    """Two sets of registers take turns: one is unpacked into while the other's wgmmas run."""
-
-    tCrA: tuple[cute.Tensor, ...]  # (MMA, MMA_M, MMA_K)
-    tCrB: cute.Tensor  # (MMA, MMA_N, MMA_K, STAGE), of descriptors
 
     @cute.jit
     def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
@@ -144,63 +122,22 @@ class WarpgroupMainLoop(UnpackingMainLoop):
                     self.pipeline.release_if(step > 0, position + step - 1)
 
     def _multiply(self, stage: Int32, piece: int, part: int, tCrA: cute.Tensor) -> None:
-        self._unpack(stage, piece, part, tCrA)
-        mma, acc = _wgmma(self.b), self._part(part, make_accumulator(self.spec.columns).layout)
+        spec, mma, packing = self.spec, _wgmma(self.b), self.spec.signature.packing
+        assert packing is not None
+        run = stage * (spec.config.consumers * spec.signature.parts) + part
+        block, half = divmod(piece, BLOCK_DEPTH // PIECE)
+        start = self.own + run * (spec.run_bytes // 4) + block * (packing.block_bytes // 4)
+        words = cute.make_tensor(cute.recast_ptr(tCrA.iterator, dtype=Int32), PIECE_WORDS)
+        for i, word in enumerate(unpack_piece(packing, spec.signature.dtype, start, half)):
+            words[i] = word
+        layout = make_accumulator(spec.columns).layout
+        acc = cute.make_tensor(self.acc.iterator + part * cute.size(layout), layout)
         mma.set(warpgroup.Field.ACCUMULATE, True)
         warpgroup.fence()  # orders the writes of the registers before the wgmmas' reads
         for i in range(PIECE // SLICE):
             b = self.tCrB[None, None, piece * PIECE // SLICE + i, stage]
             cute.gemm(mma, acc, tCrA[None, None, i], b, acc)
         warpgroup.commit_group()
-
-
-@dataclass(frozen=True)
-class WarpMainLoop(UnpackingMainLoop):
-    """Each warp multiplies its own 16 rows by mma.sync, whose fragments lie as wgmma's do.
-
-    A wgmma takes about 32 cycles however narrow it is, in which memory delivers more than its
-    1024 weights.
-    """
-
-    sB: cute.Pointer
-
-    @cute.jit
-    def proceed(self, position: Uint32, first: Int32 | int, end: Int32) -> None:
-        for step in cutlass.range(first, end, unroll=1):
-            self.pipeline.wait_full(position + step)
-            for piece in cutlass.range_constexpr(self.spec.config.tile_k // PIECE):
-                self._multiply(self.pipeline.stage(position + step), piece)
-            cute.arch.sync_warp()  # one lane releases the stage when all have read it
-            self.pipeline.release(position + step)
-
-    def end(self, position: Uint32, steps: Int32) -> None:
-        """Nothing is in flight."""
-
-    def _multiply(self, stage: Int32, piece: int) -> None:
-        tCrA, tCrB = _make_fragment(self.b), self._load_b(stage, piece)
-        mma = cute.make_tiled_mma(warp.MmaF16BF16Op(self.b.dtype, Float32, (16, 8, SLICE)))
-        for part in range(self.spec.signature.parts):
-            self._unpack(stage, piece, part, tCrA)
-            acc = self._part(part, cute.make_layout(((2, 2), 1, self.spec.columns // 8)))
-            for i in range(PIECE // SLICE):
-                cute.gemm(mma, acc, tCrA[None, None, i], tCrB[None, None, i], acc)
-
-    def _load_b(self, stage: Int32, piece: int) -> cute.Tensor:
-        """A piece is one swizzled panel, and an ldmatrix takes half of eight of its rows."""
-        eights, lane = self.spec.columns // 8, cute.arch.lane_idx()
-        layout = cute.make_layout(((2, 2), eights, PIECE // SLICE), stride=((1, 2), 16, 4))
-        tCrB = cute.make_rmem_tensor(layout, self.b.dtype)
-        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(False, num_matrices=4), self.b.dtype)
-        panel = self.sB + stage * self.b.buffer_size + piece * self.spec.columns * PIECE
-        for i in range(2 * eights):
-            row, vector = lane % 8, lane // 8 + i % 2 * 4
-            source = aligned(panel + (i // 2 * 8 + row) * PIECE + (vector ^ row) * 8, 16)
-            cute.copy(atom, cute.make_tensor(source, 8), cute.make_tensor(tCrB.iterator + 8 * i, 8))
-        return tCrB
-
-
-def _make_fragment(b: Panels) -> cute.Tensor:
-    return cute.make_rmem_tensor(((2, 2, 2), 1, PIECE // SLICE), b.dtype)
 
 
 def _wgmma(b: Panels) -> cute.TiledMma:
