@@ -192,7 +192,7 @@ def autocast(tensor: Any) -> Any:
     if tensor is None or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return tensor
     device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if device != "meta" and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
 

@@ -152,3 +152,8 @@ def test_a_gate_saves_its_two_derivatives_in_the_emulator():
 def test_a_derivative_needs_a_dsl_activation():
     with pytest.raises(TypeError, match="derivative is for a DSL activation"):
         linear(*layers("cpu")[:2], activation="relu", derivative=slope)
+
+
+def test_mlp_trains_in_one_graph(fresh_compiler):
+    ours = torch.compile(our_mlp("gelu"), backend="aot_eager", fullgraph=True)
+    assert_as_exact_as_torch(ours, torchs_mlp("gelu"), *layers("cpu")[:6])

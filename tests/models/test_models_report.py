@@ -65,6 +65,7 @@ def bench(*arguments):
         ("cutegemm_attention_forward_128x128_bfloat16_128", ATTENTION),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", ATTENTION),
         ("triton_poi_fused__scaled_dot_product_cudnn_attention_gemm_view_4", OTHER),
+        ("cutegemm_rms_norm_kernel_cutlass_row_kernel_RowSpeckindrms_norm", OTHER),
         ("Memset (Unknown)", OTHER),
     ],
 )

@@ -16,10 +16,9 @@ NAME_LENGTH = 72
 # The first match counts. Inductor names a kernel after every operator in and around it.
 _PATTERNS = (
     (TRITON_GEMM, "^triton_tem_"),
-    (OTHER, "^triton_|^cutegemm_rows"),
     (ATTENTION, "^cutegemm_attention"),
-    (OUR_GEMM, "^cutegemm_|^kernel_cutlass_reduce_partials"),
-    (OTHER, "^kernel_cutlass_"),
+    (OUR_GEMM, r"^cutegemm_\d|^kernel_cutlass_reduce_partials"),
+    (OTHER, "^triton_|^cutegemm_|^kernel_cutlass_"),
     (ATTENTION, "flash|fmha|sdpa|cudnn"),
     (CUBLAS, "nvjet|cublas|xmma|gemm|gemv|cutlass::Kernel|splitKreduce"),
 )
