@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from cutegemm import torch_private
 from cutegemm.bench.contest import Call, check, verdicts, with_times
-from cutegemm.bench.documents import load_document, write_document
 from cutegemm.bench.peers import OURS
+from cutegemm.bench.reports import Reports, Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 from cutegemm.bench.timer import cold_copies
@@ -21,7 +20,6 @@ from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.ops.packed_linear import packed_linear
 from cutegemm.ops.packed_weights import dequantize, pack
 
-FORMAT = "cutegemm-int4"
 VERSION = 1
 CUBLAS, TORCH = "cuBLAS in bf16", "torch's int4"
 PACKING = Packing("int4", 128)
@@ -110,26 +108,6 @@ def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
     return Row(case, with_times(outcomes, ways, copies, rounds) if rounds else outcomes)
 
 
-@dataclass
-class Results:
-    environment: dict[str, str]
-    rates: Rates
-    suites: dict[str, list[Row]]
-
-
-def to_json(results: Results) -> str:
-    return write_document(results, FORMAT, VERSION)
-
-
-def load(path: Path) -> Results:
-    return load_document(path, Results, FORMAT, VERSION, "cutegemm bench int4 --json")
-
-
-def heading(results: Results) -> Text:
-    machine = ", ".join(f"{name} {value}" for name, value in results.environment.items())
-    return Text(f"{machine}\nTimes are in µs. A ratio above 1 means that cutegemm is faster.\n")
-
-
 def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table | Text]:
     names = list(dict.fromkeys(contender for row in rows for contender in row.outcomes))
     table = new_table(name, "M×N×K", "floor", *names, "to cuBLAS")
@@ -140,3 +118,6 @@ def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table
         table.add_row(str(row.case), *times, ratio_cell(row.speedup(CUBLAS)))
     yield table
     yield from verdicts(rows, names[1:])
+
+
+REPORTS = Reports("int4", VERSION, Results[Row], suite_report)

@@ -3,7 +3,7 @@
 With no Hopper GPU, show each case's plan instead.
 """
 
-from cutegemm.bench.attention import results as reports
+from cutegemm.bench.attention import results
 from cutegemm.bench.attention.contenders import PAGED
 from cutegemm.bench.attention.measure import as_call, measure
 from cutegemm.bench.attention.suites import SUITES, Case, make_operands
@@ -19,5 +19,5 @@ def _plans(case: Case) -> str:
     return "; ".join(str(choose_plan(problem, name, local_device())) for name in passes)
 
 
-BENCHMARK = Benchmark(SUITES, reports, measure, _plans, ours=(OURS, PAGED))
+BENCHMARK = Benchmark(SUITES, results.REPORTS, measure, _plans, ours=(OURS, PAGED))
 add_arguments, run = BENCHMARK.add_arguments, BENCHMARK.run

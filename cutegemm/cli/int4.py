@@ -19,5 +19,5 @@ def _plan(case: int4.Case) -> str:
     return str(plan) if plan.problem.packing else f"unpacked first, then {plan}"
 
 
-BENCHMARK = Benchmark(int4.SUITES, int4, int4.measure, _plan, ours=(OURS,))
+BENCHMARK = Benchmark(int4.SUITES, int4.REPORTS, int4.measure, _plan, ours=(OURS,))
 add_arguments, run = BENCHMARK.add_arguments, BENCHMARK.run

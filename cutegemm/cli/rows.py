@@ -33,5 +33,5 @@ def _plan(case: Case) -> str:
     return str(call.plan(local_device()))
 
 
-BENCHMARK = Benchmark(SUITES, results, measure, _plan, ours=(OURS,))
+BENCHMARK = Benchmark(SUITES, results.REPORTS, measure, _plan, ours=(OURS,))
 add_arguments, run = BENCHMARK.add_arguments, BENCHMARK.run

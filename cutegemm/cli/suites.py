@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from cutegemm.bench.machine import describe_environment, measure_rates
 from cutegemm.bench.measure import ROUNDS
+from cutegemm.bench.reports import Reports, Results
 from cutegemm.cli import CommandError
 from cutegemm.cli.outputs import check_output, write_output
 from cutegemm.cli.terminal import progress, show
@@ -18,7 +18,7 @@ from cutegemm.gpu import gpu_required, missing_gpu
 @dataclass(frozen=True)
 class Benchmark:
     suites: Mapping[str, Sequence[Any]]
-    reports: ModuleType  # with Results, load, to_json, heading and suite_report
+    reports: Reports
     measure: Callable[[Any, int], Any]  # a case's row of results, given the rounds
     describe: Callable[[Any], str]  # a case's plan, for a machine with no Hopper GPU
     ours: tuple[str, ...]  # the contenders whose failure makes the exit status 1
@@ -47,7 +47,7 @@ class Benchmark:
             show(f"Not run, checked, timed or stored: {reason}.")
             return 0
 
-        results = self.reports.Results(describe_environment(), measure_rates(), {})
+        results: Results = Results(describe_environment(), measure_rates(), {})
         show(self.reports.heading(results))
         try:
             for name, cases in suites.items():

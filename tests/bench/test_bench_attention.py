@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from cutegemm.bench.attention import contenders, measure, results
 from cutegemm.bench.attention.suites import SUITES, Case
+from cutegemm.bench.reports import Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.cli import main
 
@@ -33,7 +34,7 @@ def test_stored_results_are_shown(tmp_path, capsys):
     outcomes = {name: Outcome(name, error=0.002, seconds=x) for name, x in times.items()}
     rows = {"attention-decode": [results.Row(SUITES["attention-decode"][0], outcomes)]}
     path = tmp_path / "run.json"
-    path.write_text(results.to_json(results.Results({"gpu": "H100"}, Rates(1e15, 3e12), rows)))
+    path.write_text(results.REPORTS.to_json(Results({"gpu": "H100"}, Rates(1e15, 3e12), rows)))
     assert main(["bench", "attention-decode", "--show", str(path)]) == 0
     assert "Against the best peer: 1.500x" in capsys.readouterr().out
     assert main(["bench", "attention", "--show", str(path)]) == 2

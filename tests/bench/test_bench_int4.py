@@ -1,6 +1,7 @@
 """`cutegemm bench int4`: its check, its file and its table."""
 
 from cutegemm.bench import int4
+from cutegemm.bench.reports import Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.cli import main
 
@@ -17,7 +18,7 @@ def test_stored_results_are_shown(tmp_path, capsys):
     times = {"cutegemm": 2e-5, int4.CUBLAS: 5e-5}
     row = int4.Row(int4.Case(1, 64, 256), {x: Outcome(x, seconds=t) for x, t in times.items()})
     path = tmp_path / "run.json"
-    path.write_text(int4.to_json(int4.Results({}, Rates(1e15, 3e12), {"int4": [row]})))
+    path.write_text(int4.REPORTS.to_json(Results({}, Rates(1e15, 3e12), {"int4": [row]})))
     assert main(["bench", "int4", "--show", str(path)]) == 0
     assert "Against cuBLAS in bf16: 2.500x" in capsys.readouterr().out
 

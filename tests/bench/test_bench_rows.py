@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from cutegemm.bench.reports import Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.bench.rows import contenders, measure, results
 from cutegemm.bench.rows.suites import SUITES
@@ -36,7 +37,7 @@ def test_stored_results_are_shown(tmp_path, capsys):
         row(untimed, {"extra_bytes": 123 * 2**20}, {"extra_bytes": 984 * 2**20}),
     ]
     path = tmp_path / "run.json"
-    path.write_text(results.to_json(results.Results({}, Rates(1e15, 3e12), {"loss": rows})))
+    path.write_text(results.REPORTS.to_json(Results({}, Rates(1e15, 3e12), {"loss": rows})))
     assert main(["bench", "loss", "--show", str(path)]) == 0
     out = capsys.readouterr().out
     assert "Against Inductor: 1.500x" in out and "65536×50257×768 123 984 0.12" in " ".join(

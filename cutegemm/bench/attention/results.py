@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
@@ -10,12 +9,11 @@ from rich.text import Text
 from cutegemm.bench.attention.contenders import CUDNN, PAGED
 from cutegemm.bench.attention.suites import Case
 from cutegemm.bench.contest import verdicts
-from cutegemm.bench.documents import load_document, write_document
 from cutegemm.bench.peers import OURS
+from cutegemm.bench.reports import Reports, Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 
-FORMAT = "cutegemm-attention"
 VERSION = 1
 BEST = "the best peer"
 
@@ -35,29 +33,6 @@ class Row:
         return theirs / ours if ours and theirs else None
 
 
-@dataclass
-class Results:
-    environment: dict[str, str]
-    rates: Rates
-    suites: dict[str, list[Row]]
-
-
-def to_json(results: Results) -> str:
-    return write_document(results, FORMAT, VERSION)
-
-
-def load(path: Path) -> Results:
-    return load_document(path, Results, FORMAT, VERSION, "cutegemm bench attention --json")
-
-
-def heading(results: Results) -> Text:
-    return Text(
-        ", ".join(f"{name} {value}" for name, value in results.environment.items())
-        + "\nTimes are in µs. A ratio above 1 means that cutegemm is faster. "
-        "The error is ours as a multiple of cuDNN's.\n"
-    )
-
-
 def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table | Text]:
     names = list(dict.fromkeys(contender for row in rows for contender in row.outcomes))
     table = new_table(name, "batch×heads×length×width", "floor", *names, "to the best", "error")
@@ -69,3 +44,6 @@ def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table
         table.add_row(str(row.case), *times, ratio_cell(row.speedup(BEST)), error)
     yield table
     yield from verdicts(rows, [*(x for x in names if x not in (OURS, PAGED)), BEST])
+
+
+REPORTS = Reports("attention", VERSION, Results[Row], suite_report, CUDNN)

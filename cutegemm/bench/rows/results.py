@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
 
 from cutegemm.bench.contest import verdicts
-from cutegemm.bench.documents import load_document, write_document
 from cutegemm.bench.peers import OURS
+from cutegemm.bench.reports import Reports, Results
 from cutegemm.bench.results import Outcome, Rates
 from cutegemm.bench.rows.contenders import INDUCTOR
 from cutegemm.bench.rows.suites import Case
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 
-FORMAT = "cutegemm-rows"
 VERSION = 1
 
 
@@ -33,29 +31,6 @@ class Row:
 
     def speedup(self, name: str) -> float | None:
         return self.ratio("seconds", name, OURS)
-
-
-@dataclass
-class Results:
-    environment: dict[str, str]
-    rates: Rates
-    suites: dict[str, list[Row]]
-
-
-def to_json(results: Results) -> str:
-    return write_document(results, FORMAT, VERSION)
-
-
-def load(path: Path) -> Results:
-    return load_document(path, Results, FORMAT, VERSION, "cutegemm bench rows --json")
-
-
-def heading(results: Results) -> Text:
-    return Text(
-        ", ".join(f"{name} {value}" for name, value in results.environment.items())
-        + "\nTimes are in µs. A ratio above 1 means that cutegemm is faster. "
-        "The error is ours as a multiple of Inductor's.\n"
-    )
 
 
 def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table | Text]:
@@ -79,3 +54,6 @@ def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table
             table.add_row(str(row.case), *peaks, share)
         yield table
     yield from verdicts(rows, [x for x in names if x != OURS])
+
+
+REPORTS = Reports("rows", VERSION, Results[Row], suite_report, INDUCTOR)
