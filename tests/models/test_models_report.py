@@ -180,7 +180,7 @@ def test_with_no_gpu_it_says_so(tmp_path, capsys, monkeypatch):
 
 def test_the_manual_quotes_the_stored_run():
     docs = Path(__file__).parents[2] / "docs"
-    results, manual = load(docs / "data/models-h100.json"), (docs / "models.md").read_text("utf-8")
+    results, manual = load(docs / "data/models-h200.json"), (docs / "models.md").read_text("utf-8")
     assert results.curves and not summary.we_failed(results)
     for name, workload in WORKLOADS.items():
         assert [row.case for row in results.models[name]] == [case.name for case in workload.cases]
