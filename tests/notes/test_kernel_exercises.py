@@ -33,7 +33,8 @@ def attempt(run, tmp_path):
         first = run(script, language)
         (mine,) = copy.glob("my_*")
         assert first.returncode == 1
-        assert re.search(rf"\nNot yet: replace line \d+ of {mine}", first.stdout), first.stderr
+        remark = rf"\nNot yet: replace line \d+ of {re.escape(str(mine))}"
+        assert re.search(remark, first.stdout), first.stderr
         answers = gaps.solution(copy, SUFFIXES[language])[1]
         for right, wrong in dict(changes).items():
             assert right in "".join(answers)
