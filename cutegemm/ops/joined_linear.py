@@ -83,7 +83,7 @@ class JoinedLinear(Product):
 
     def splits(self) -> Iterator[Split]:
         """Shards of the three weights would not give a shard of their joined columns."""
-        yield Split(0, {"a": 0, "t0": -2})
+        yield Split(0, {"a": 0})
 
 
 JOINED_LINEAR = define(JoinedLinear)

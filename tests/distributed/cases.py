@@ -119,8 +119,8 @@ CASES = {
         lambda a, b, t0: chained_gemm(a, b, "tanh(x) * t0", t0), "a:mk b:kn t0:n", "mn", False
     ),
     "joined": Case(
-        lambda a, b, b1, t0: JOINED_LINEAR.call((a, b, b1, b, None, None, None, t0)),
-        "a:md b:qd b1:qd t0:m1",
+        lambda a, b, b1: JOINED_LINEAR.call((a, b, b1, b, None, None, None)),
+        "a:md b:qd b1:qd",
         "m",
         False,
     ),
