@@ -1,9 +1,9 @@
 """`torch.compile(model, backend="cutegemm")`. docs/pytorch.md is its manual.
 
-`compiler` hands Dynamo's graph to Inductor with three steps added. `attention` replaces torch's
-attention, `fusion` replaces each matrix product, with what follows it, by one call of the library,
-and `quantization` takes those calls to eight bits. All write to a `report`. Importing this package
-imports neither Dynamo nor Inductor.
+`compiler` hands Dynamo's graph to Inductor with steps added. `attention`, `loss` and `layer_norms`
+replace torch's, `fusion` replaces each matrix product, with what follows it, by one call of the
+library, and `quantization` takes those calls to eight bits. All write to a `report`. Importing this
+package imports neither Dynamo nor Inductor.
 """
 
 from collections.abc import Mapping, Sequence
