@@ -12,9 +12,10 @@ from pathlib import Path
 from cutegemm.bench.generate.results import Results, load, table, to_json
 from cutegemm.bench.generate.workload import LLAMA_3_8B, OURS
 from cutegemm.cli import CommandError
-from cutegemm.cli.outputs import check_output, write_output
+from cutegemm.cli.measuring import check_rounds_and_json, fail_if_gpu_required
+from cutegemm.cli.outputs import write_output
 from cutegemm.cli.terminal import show
-from cutegemm.gpu import gpu_required, missing_gpu
+from cutegemm.gpu import missing_gpu
 
 ROUNDS = 3
 
@@ -36,13 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
         except (OSError, ValueError) as error:
             raise CommandError(str(error)) from error
         return 0
-    if arguments.rounds is not None and arguments.rounds < 1:
-        raise CommandError(f"--rounds must be at least 1, not {arguments.rounds}")
-    if arguments.json:
-        check_output(arguments.json, arguments.force)
+    check_rounds_and_json(arguments)
     if reason := missing_gpu():
-        if gpu_required():
-            raise CommandError(f"CUTEGEMM_REQUIRE_GPU=1, but {reason}", status=1)
+        fail_if_gpu_required(reason)
         show(f"{LLAMA_3_8B}.", f"Not run, checked, timed or stored: {reason}.")
         return 0
     if importlib.util.find_spec("transformers") is None:

@@ -15,7 +15,8 @@ from cutegemm.bench.models.results import Results, load, to_json
 from cutegemm.bench.models.summary import we_failed
 from cutegemm.bench.models.workloads import AUTOTUNED, COURSE, CURVE, WORKLOADS
 from cutegemm.cli import CommandError
-from cutegemm.cli.outputs import check_output, write_output
+from cutegemm.cli.measuring import check_rounds_and_json, fail_if_gpu_required
+from cutegemm.cli.outputs import write_output
 from cutegemm.cli.terminal import show
 
 ROUNDS = 15
@@ -41,16 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.show:
         _show_stored(names, arguments)
         return 0
-    if arguments.rounds is not None and arguments.rounds < 1:
-        raise CommandError(f"--rounds must be at least 1, not {arguments.rounds}")
-    if arguments.json:
-        check_output(arguments.json, arguments.force)
+    check_rounds_and_json(arguments)
 
-    from cutegemm.gpu import gpu_required, missing_gpu
+    from cutegemm.gpu import missing_gpu
 
     if reason := missing_gpu():
-        if gpu_required():
-            raise CommandError(f"CUTEGEMM_REQUIRE_GPU=1, but {reason}", status=1)
+        fail_if_gpu_required(reason)
         _describe(names)
         show(f"Not run, checked or timed: {reason}.")
         if arguments.json:

@@ -9,8 +9,8 @@ from cutegemm.bench.calls import plan_for
 from cutegemm.bench.case import Case
 from cutegemm.bench.operands import TORCH_DTYPES, make_operands
 from cutegemm.cli import CommandError
+from cutegemm.cli.measuring import fail_if_gpu_required
 from cutegemm.cli.terminal import progress, show
-from cutegemm.gpu import gpu_required
 from cutegemm.kernels.parts.hardware import WARP
 from cutegemm.kernels.quantize.spec import MAX_THREADS, QuantizeSpec
 from cutegemm.ops.quantize import Quantize
@@ -27,8 +27,7 @@ def explain_instead(suites: Mapping[str, Sequence[Case]], reason: str) -> None:
 
 def explain_kernels(suites: Mapping[str, Sequence[Case]], reason: str) -> list[Binaries]:
     """Show each case's plan and each kernel's machine code, and return the kernels."""
-    if gpu_required():
-        raise CommandError(f"CUTEGEMM_REQUIRE_GPU=1, but {reason}", status=1)
+    fail_if_gpu_required(reason)
     plans = {case: _plan(case) for cases in suites.values() for case in cases}
     specs = list(dict.fromkeys(spec for _, spec in plans.values()))
     with progress(1) as begin:

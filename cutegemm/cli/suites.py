@@ -10,9 +10,10 @@ from cutegemm.bench.machine import describe_environment, measure_rates
 from cutegemm.bench.measure import ROUNDS
 from cutegemm.bench.reports import Reports, Results
 from cutegemm.cli import CommandError
-from cutegemm.cli.outputs import check_output, write_output
+from cutegemm.cli.measuring import check_rounds_and_json, fail_if_gpu_required
+from cutegemm.cli.outputs import write_output
 from cutegemm.cli.terminal import progress, show
-from cutegemm.gpu import gpu_required, missing_gpu
+from cutegemm.gpu import missing_gpu
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,10 @@ class Benchmark:
     def run(self, arguments: argparse.Namespace) -> int:
         if arguments.show:
             return self._show_stored(arguments)
-        if arguments.rounds is not None and arguments.rounds < 1:
-            raise CommandError(f"--rounds must be at least 1, not {arguments.rounds}")
-        if arguments.json:
-            check_output(arguments.json, arguments.force)
+        check_rounds_and_json(arguments)
         suites = {name: self.suites[name] for name in arguments.suites}
         if reason := missing_gpu():
-            if gpu_required():
-                raise CommandError(f"CUTEGEMM_REQUIRE_GPU=1, but {reason}", status=1)
+            fail_if_gpu_required(reason)
             for name, cases in suites.items():
                 show(name, *(f"  {case}: {self.describe(case)}" for case in cases), "")
             show(f"Not run, checked, timed or stored: {reason}.")
