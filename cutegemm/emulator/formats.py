@@ -76,6 +76,13 @@ def encode(name: str, values: Array) -> Array:
     return bits.view(STORAGE[name])
 
 
+def round_to_tf32(values: Array) -> Array:
+    """Round float32 to nearest, ties to even, with ten bits after the point."""
+    bits = values.view(np.uint32)
+    rounded = (bits + np.uint32(0xFFF) + (bits >> np.uint32(13) & np.uint32(1))) >> 13 << 13
+    return np.where(np.isnan(values), np.float32("nan"), rounded.view(np.float32))
+
+
 def flush(name: str, values: Array) -> Array:
     """What `.ftz` does: numbers below the type's normal range become zeros."""
     smallest = SMALLEST_NORMAL.get(name.removesuffix("x2"), 2.0**-126)

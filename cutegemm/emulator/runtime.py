@@ -15,13 +15,14 @@ from cutegemm.emulator.launch import DEFAULT_SHARED_BYTES, MAX_SHARED_BYTES, Lau
 from cutegemm.emulator.program import Program
 from cutegemm.emulator.ptx import Kernel
 from cutegemm.emulator.shared_memory import START
-from cutegemm.emulator.tensor_map import MAX_RANK, SIZE, TensorMap
+from cutegemm.emulator.tensor_map import MAX_RANK, SIZE, TensorMap, Walk
 
 # Numbers from CUDA's headers.
 DEVICE_ATTRIBUTES = {16: 132, 75: 9, 76: 0, 81: 228 * 1024, 97: MAX_SHARED_BYTES}  # an H100's
 STATIC_SHARED_BYTES, SHARED_LIMIT = 1, 8  # attributes of a kernel
 CLUSTER_SHAPE, OVERLAP = 4, 6  # attributes of a launch
-ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4)  # by CUtensorMapDataType, up to the TF32s
+ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4)  # by CUtensorMapDataType
+TF32 = 11
 SWIZZLES = (0, 32, 64, 128)
 
 # These run when the process ends, after Python has, or have nothing to do.
@@ -170,20 +171,21 @@ class Runtime:
         "cuTensorMapEncodeTiled",
         *(c_void_p, c_int, c_uint, c_size_t, Sizes, Sizes, Counts, Counts, *[c_int] * 4),
     )
-    def _encode_tensor_map(
-        self, place: int, dtype: int, rank: int, address: int, *rest: Any
-    ) -> None:
-        extents, strides, box, steps, interleave, swizzle, _, fill = rest
-        if not 0 < rank <= MAX_RANK:
-            raise Fault(Kind.BAD_LAUNCH, f"a tensor map has rank {rank}")
-        if dtype >= len(ITEM_BYTES) or swizzle > 3 or interleave or fill or {*steps[:rank]} != {1}:
-            what = "a tensor map with TF32 or sub-byte items, steps, an interleave or a NaN fill"
-            raise Fault(Kind.UNSUPPORTED, what)
-        sizes = (tuple(extents[:rank]), tuple(strides[: rank - 1]), tuple(box[:rank]))
-        made = TensorMap(address, ITEM_BYTES[dtype], *sizes, SWIZZLES[swizzle])
-        if objection := made.objection():
-            raise Fault(Kind.BAD_LAUNCH, f"a tensor map is not valid: {objection}")
-        ctypes.memmove(place, made.pack(), SIZE)
+    def _encode_tiled(self, place: int, dtype: int, rank: int, address: int, *rest: Any) -> None:
+        extents, strides, box, steps, *settings = rest
+        if {*steps[:rank]} - {1}:
+            raise Fault(Kind.UNSUPPORTED, "a tiled tensor map with steps")
+        _encode(place, (dtype, rank, address, extents, strides), box[:rank], settings)
+
+    @_stands_for(
+        "cuTensorMapEncodeIm2col",
+        *(c_void_p, c_int, c_uint, c_size_t, Sizes, Sizes, Ints, Ints, c_uint, c_uint, Counts),
+        *[c_int] * 4,
+    )
+    def _encode_im2col(self, place: int, dtype: int, rank: int, address: int, *rest: Any) -> None:
+        extents, strides, lower, upper, channels, pixels, steps, *settings = rest
+        walk = Walk(tuple(lower[: rank - 2]), tuple(upper[: rank - 2]), tuple(steps[1 : rank - 1]))
+        _encode(place, (dtype, rank, address, extents, strides), [channels, pixels], settings, walk)
 
     @_stands_for("cudaPushCallConfiguration", Extents, Extents, c_size_t)
     def _push(self, grid: Extents, block: Extents, shared_bytes: int) -> None:
@@ -225,3 +227,17 @@ class Runtime:
             shared_limit=self._shared_limits.get(handle, default_limit),
         )
         self.launches.append(launch)
+
+
+def _encode(place: int, tensor: tuple, box: list, settings: list, walk: Walk | None = None) -> None:
+    (dtype, rank, address, extents, strides), (interleave, swizzle, _, fill) = tensor, settings
+    if not (3 if walk else 1) <= rank <= MAX_RANK:
+        raise Fault(Kind.BAD_LAUNCH, f"a tensor map has rank {rank}")
+    if dtype >= len(ITEM_BYTES) or swizzle > 3 or interleave or fill:
+        what = "a tensor map with sub-byte items, an interleave or a NaN fill"
+        raise Fault(Kind.UNSUPPORTED, what)
+    sizes = (tuple(extents[:rank]), tuple(strides[: rank - 1]), tuple(box))
+    made = TensorMap(address, ITEM_BYTES[dtype], *sizes, SWIZZLES[swizzle], walk, dtype == TF32)
+    if objection := made.objection():
+        raise Fault(Kind.BAD_LAUNCH, f"a tensor map is not valid: {objection}")
+    ctypes.memmove(place, made.pack(), SIZE)

@@ -11,6 +11,7 @@ from cutegemm.emulator.block import Block
 from cutegemm.emulator.clocks import IN_FLIGHT
 from cutegemm.emulator.decoder import Decoder, Operation, Refused, handles, items
 from cutegemm.emulator.faults import Kind
+from cutegemm.emulator.formats import round_to_tf32
 from cutegemm.emulator.instructions.mbarriers import find_barrier
 from cutegemm.emulator.lanes import Array, Lanes, lanes_of, side_by_side
 from cutegemm.emulator.mbarrier import Landing, Mbarrier
@@ -30,6 +31,7 @@ class Units(NamedTuple):
     sizes: Array  # how many of the 16 lie inside the tensor
     offsets: Array  # in shared memory
     swizzle: int | None
+    tf32: bool = False
 
 
 Cutter = Callable[[Warp, Array, int], Units]  # from a warp, one lane, and a start in shared memory
@@ -42,22 +44,32 @@ def copy(d: Decoder) -> Operation:
         raise Refused("both ends in shared memory")
     d.ignore("[1-5]d", "tile", "L2::cache_hint", "bulk_group", "mbarrier::complete_tx::bytes")
     shared, place = d.operands[:2] if loads != "global" else reversed(d.operands[:2])
-    cut = _box(d, place) if boxed else _bytes(d, place, d.operands[2])
+    rest = d.operands[2 if boxed else 3 :]
+    offsets = items(rest.pop(1)) if loads != "global" and d.take("im2col") else []
+    cut = _box(d, place, offsets) if boxed else _bytes(d, place, d.operands[2])
     if loads == "global":
         return _store(d, other, shared, cut)
-    return _load(d, loads, shared, cut, d.operands[2 if boxed else 3 :])
+    return _load(d, loads, shared, cut, rest)
 
 
-def _box(d: Decoder, place: str) -> Cutter:
+def _box(d: Decoder, place: str, offsets: list[str]) -> Cutter:
+    """A load in im2col mode has `offsets`."""
     handle, coordinates = items(place)
     address, readers = d.address(handle), [d.reader(each, "s32") for each in items(coordinates)]
+    shifts = [d.reader(each, "u16") for each in offsets]
 
     def cut(warp: Warp, lane: Array, start: int) -> Units:
         found = _tensor_map(warp, address(warp)[lane], lane)
         corner = [int(read(warp)[lane[0]]) for read in readers]
-        if len(corner) != len(found.box):
-            what = f"{len(corner)} coordinates for a tensor map of rank {len(found.box)}"
+        if len(corner) != len(found.extents):
+            what = f"{len(corner)} coordinates for a tensor map of rank {len(found.extents)}"
             raise warp.fault(Kind.ILLEGAL, what, lane)
+        if bool(offsets) != bool(found.walk):
+            why = "Both must be in im2col mode, or neither."
+            raise warp.fault(Kind.ILLEGAL, "a copy with a tensor map of another mode", lane, why)
+        if offsets and not found.starts_on_walk(corner):
+            why = "It must start in the bounding box, a whole number of steps from its corner."
+            raise warp.fault(Kind.ILLEGAL, f"an im2col load at {tuple(corner)}", lane, why)
         if corner[0] * found.item_bytes % UNIT:
             why = "In its innermost mode a box must start on a multiple of 16 bytes."
             raise warp.fault(Kind.MISALIGNED, f"a TMA box at {tuple(corner)}", lane, why)
@@ -66,7 +78,8 @@ def _box(d: Decoder, place: str) -> Cutter:
             raise warp.fault(
                 Kind.MISALIGNED, what, lane, f"It needs a multiple of {BOX_ALIGNMENT}."
             )
-        return Units(*found.units(corner, start), found.swizzle)
+        shift = [int(read(warp)[lane[0]]) for read in shifts]
+        return Units(*found.units(corner, start, shift), found.swizzle, found.tf32)
 
     return cut
 
@@ -83,7 +96,7 @@ def _tensor_map(warp: Warp, address: Array, lane: Array) -> TensorMap:
         why = "TMA cannot read it there: make the kernel's parameter __grid_constant__."
         raise warp.fault(Kind.ILLEGAL, f"a tensor map in {space} memory", lane, why)
     if len(data) < tensor_map.SIZE or (found := TensorMap.unpack(data)) is None:
-        why = "Only tiled maps are emulated, with steps of 1, no interleave, and zeros outside."
+        why = "A map must have no interleave, zeros outside and, unless it is im2col's, no steps."
         raise warp.fault(Kind.UNSUPPORTED, "this tensor map, if it is one", lane, why)
     if objection := found.objection():
         raise warp.fault(Kind.ILLEGAL, "a tensor map", lane, f"It is not valid: {objection}.")
@@ -122,6 +135,8 @@ def _load(d: Decoder, space: str, shared: str, cut: Cutter, rest: list[str]) -> 
                 blocks = [cluster.blocks[rank] for rank in lanes_of(mask).numbers]
             who = lane.repeat(len(units.sizes))
             data = cluster.memory.read(warp, "TMA load", units.addresses, UNIT, who, units.sizes)
+            if units.tf32:
+                data = round_to_tf32(data.view(np.float32)).view(np.uint8)
             for block in blocks:
                 found = find_barrier(warp, block, int(barrier), lane, brief=False)
                 marks = {"proxy": True, "swizzle": units.swizzle}
@@ -189,7 +204,7 @@ def _store(d: Decoder, space: str, shared: str, cut: Cutter) -> Operation:
         done = set()  # the DSL has every lane of a warp ask for the same store
         for lane in lanes.numbers[:, None]:
             ((block, (start,), _),) = by_block(warp, space, source(warp)[lane], lane)
-            addresses, sizes, offsets, _ = cut(warp, lane, int(start))
+            addresses, sizes, offsets, *_ = cut(warp, lane, int(start))
             if sizes.any() and (key := (start, addresses.tobytes())) not in done:
                 done.add(key)
                 who = lane.repeat(np.count_nonzero(sizes))
