@@ -2,8 +2,7 @@
 
 The schedule is FlashAttention-3's. A step starts its own scores together with the sum of the step
 before. The consumers take turns at that, so that one's softmax runs beside another's products.
-From the exponentials to the next turn there is no branch, so that ptxas can put the rounding
-between them.
+From the exponentials to the rounding there is no branch, so that ptxas can interleave them.
 """
 
 import cutlass
@@ -76,14 +75,15 @@ def _attend(
             keys.release(position + 1)
             scale_and_cap(spec, arguments, scores)
             hide(spec, arguments, place, head, following, scores)
-            if softmax.is_outgrown(scores):
+            is_outgrown = softmax.is_outgrown(scores)
+            if is_outgrown:  # the warps may differ in this, so neither branch can hold a wait
                 softmax.raise_maxima(scores)
-                warpgroup.wait_group(0)  # or the sum would write `out` late
-                softmax.rescale(out)
             softmax.exponentiate(scores)
-            warpgroup.wait_group(0)  # or the sum would read the new weights
+            warpgroup.wait_group(0)  # or the sum would read the new weights, or write `out` late
             values.release(position)
             round_into(weights, scores)
+            if is_outgrown:
+                softmax.rescale(out)
             position += 1
 
         values.wait_full(position)
