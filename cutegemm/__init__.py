@@ -7,6 +7,7 @@ from cutegemm.backend import compile_report, register_backend
 from cutegemm.export import register_onnx_forms
 from cutegemm.nn import restore_linears, swap_linears
 from cutegemm.ops.attention import attention, warm_up_attention
+from cutegemm.ops.conv import conv1d, conv2d
 from cutegemm.ops.cross_entropy import linear_cross_entropy
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
@@ -27,6 +28,8 @@ __all__ = [
     "QuantizedWeight",
     "attention",
     "compile_report",
+    "conv1d",
+    "conv2d",
     "gated_linear",
     "gemm",
     "grouped_gemm",

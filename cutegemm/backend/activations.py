@@ -30,6 +30,7 @@ from cutegemm.torch_private import without_fake_mode
 # Relative to the input. It admits constants written to six digits, and is a twentieth of what
 # separates the two GELUs. ReLU has no constant, and has to agree exactly.
 TOLERANCE = 1e-5
+FLOAT32_TOLERANCE = 1e-7  # for a product in float32, which would show more
 FILLS: dict[object, int] = {aten.scalar_tensor.default: 0, aten.full.default: 1}  # which argument
 OF_GELU = (math.pi, math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715)
 
@@ -67,6 +68,7 @@ def fix_constants(graph: Graph) -> None:
 def find_activations(start: Node) -> list[Activation]:
     """The activations of `start`: first those that end in its own type, then those in float32."""
     dtype = value(start).dtype
+    tolerance = FLOAT32_TOLERANCE if dtype == torch.float32 else TOLERANCE
     with without_fake_mode():
         inputs, references = _probes()
         found = [
@@ -74,7 +76,7 @@ def find_activations(start: Node) -> list[Activation]:
             for node, steps, outputs in _functions_of(start)
             if value(node).dtype in (dtype, torch.float32) and outputs is not inputs
             for name, reference in references.items()
-            if _agrees(outputs, reference, inputs, TOLERANCE * (name != "relu"))
+            if _agrees(outputs, reference, inputs, tolerance * (name != "relu"))
         ]
     return sorted(found, key=lambda activation: value(activation.result).dtype != dtype)
 
@@ -132,7 +134,10 @@ def _evaluate(node: Node, known: dict[Node, torch.Tensor], dtype: torch.dtype) -
         broadcast = each in known and not same_shape(value(each).shape, value(node).shape)
         if inputs[each] is None or broadcast:
             return None
-    if not isinstance(value(node), torch.Tensor) or not is_contiguous(node):
+    if not isinstance(value(node), torch.Tensor):
+        return None
+    strides = (value(each).stride() for each in inputs if each in known)
+    if not (is_contiguous(node) or all(same_shape(x, value(node).stride()) for x in strides)):
         return None
     args, kwargs = map_arg((node.args, node.kwargs), inputs.__getitem__)
     return node.target(*args, **kwargs)  # type: ignore[operator]

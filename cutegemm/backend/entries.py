@@ -16,6 +16,8 @@ from cutegemm.torch_private import without_fake_mode
 
 TERMS = {
     "c": "residual",
+    "residual": "residual",
+    "mean": "batch norm",
     "grad_sum": "residual",
     "b_gate": "bias",
     "b_up": "up's bias",

@@ -5,14 +5,16 @@ nodes in it, every spelling of a layer has become `mm` or `addmm`, and the backw
 too. torch's partitioner then decides what to save, as it does for any other graph.
 """
 
+import torch
 from torch.fx import Graph, Node
 
 from cutegemm.backend.chains import fuse_chain
+from cutegemm.backend.convolutions import fuse_convolutions
 from cutegemm.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.backend.epilogue import fuse_layer_scale, match_epilogue
 from cutegemm.backend.gating import find_gated_pairs
 from cutegemm.backend.layer_norms import fuse_residual_gradients
-from cutegemm.backend.nodes import mark_backward
+from cutegemm.backend.nodes import mark_backward, source, value
 from cutegemm.backend.norms import fuse_rms_norms
 from cutegemm.backend.packed import fuse_packed
 from cutegemm.backend.packing import find_projections, pack
@@ -37,10 +39,11 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     graph.eliminate_dead_code()
     mark_backward(graph)
     normalise(graph, any_device)
-    packed = fuse_packed(graph, any_device) | fuse_scaled(graph, any_device)
+    finished = fuse_packed(graph, any_device) | fuse_scaled(graph, any_device)
+    finished |= fuse_convolutions(graph, report, any_device)
     products = []
     for product in filter(is_product, graph.nodes):
-        if reason := refusal(product, any_device):
+        if reason := refusal(product, any_device, will_quantize):
             report.left.append(describe_left(product, reason))
         else:
             products.append(product)
@@ -55,6 +58,8 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
         if not is_erased(product):
             epilogue = match_epilogue(product)
             notes[epilogue.fuse()] = epilogue.note
+    for call in [x for x in notes if value(source(x)).dtype == torch.float32]:
+        finished[call] = notes.pop(call)  # the steps below are for 16 bits
     if not will_quantize:
         for group in find_projections(notes):
             notes[pack(group)] = _together_with(group[1:])
@@ -75,7 +80,7 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     sort_topologically(graph)
 
     pad_shared_operands(sorted(notes))
-    notes |= packed | {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
+    notes |= finished | {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
     for call in sorted(notes):
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])

@@ -66,9 +66,11 @@ def same_shape(x: Shape, y: Shape) -> bool:
     )
 
 
-def is_contiguous(node: Node) -> bool:
+def is_contiguous(node: Node, order: Sequence[int] | None = None) -> bool:
+    """`order` lists the dimensions from the slowest in memory, if that is not their own order."""
     tensor, step = value(node), 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+    for dimension in reversed(order or range(tensor.dim())):
+        size, stride = tensor.shape[dimension], tensor.stride(dimension)
         if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
             return False
         step = step * size

@@ -17,7 +17,8 @@ from cutegemm.backend.nodes import (
 )
 from cutegemm.gpu import missing_gpu
 from cutegemm.kernels.parts.hardware import dtype_name
-from cutegemm.ops.product import DTYPES, INPUT_DTYPES
+from cutegemm.ops.alignment import example
+from cutegemm.ops.product import DTYPES, INPUT_DTYPES, allows_tf32
 from cutegemm.torch_private import grouped_mm, int_mm, scaled_mm
 
 PLAIN = (aten.mm.default, aten.mm.dtype)
@@ -30,6 +31,10 @@ LEFT_ALONE: dict[object, str] = {
     int_mm: "already quantised: call cutegemm.scaled_gemm for it",
     grouped_mm: "a grouped product: call cutegemm.grouped_gemm for it",
 }
+
+# Of a float32 product whose operands are copied: the multiply-adds for each element that is, at
+# full accuracy and with TF32, and the multiply-adds in all.
+LEAST_REUSE, LEAST_FLOAT32_WORK = (256, 1024), 2**29
 
 
 def is_product(node: Node) -> bool:
@@ -50,12 +55,12 @@ def unusable(device: torch.device) -> str | None:
     return missing_gpu(index=device.index)
 
 
-def refusal(product: Node, any_device: bool) -> str | None:
+def refusal(product: Node, any_device: bool, will_quantize: bool) -> str | None:
     """Why a product stays with torch, or None if it does not."""
     if family(product) in LEFT_ALONE:
         return LEFT_ALONE[family(product)]
     a, b = map(value, factors(product))
-    if a.dtype not in INPUT_DTYPES or value(product).dtype not in DTYPES:
+    if a.dtype not in (INPUT_DTYPES if will_quantize else DTYPES):
         return f"its operands are {dtype_name(a.dtype)}: use bfloat16, float16 or autocast"
     if any(value(node).layout != torch.strided for node in factors(product)):
         return "an operand is sparse"
@@ -63,7 +68,18 @@ def refusal(product: Node, any_device: bool) -> str | None:
         return "it is empty"
     if any(isinstance(scale, Node) for scale in product.kwargs.values()):
         return "its alpha or beta is known only at run time"
+    if a.dtype == torch.float32 and not _gains_in_float32(a, b):
+        return "it is in float32, and too small to pay for the copies that its operands need"
     return None if any_device else unusable(a.device)
+
+
+def _gains_in_float32(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Judge by the sizes that are traced. Only TF32 reads operands in place, if K is contiguous."""
+    m, n, k = (example(size) or 1 for size in (a.shape[0], *b.shape[::-1]))
+    tf32 = allows_tf32()
+    if tf32 and example(a.stride(1)) == example(b.stride(0)) == 1 and k % 4 == 0:
+        return True
+    return m * n >= LEAST_REUSE[tf32] * (m + n) and m * n * k >= LEAST_FLOAT32_WORK
 
 
 def normalise(graph: Graph, any_device: bool) -> None:

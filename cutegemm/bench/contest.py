@@ -1,21 +1,38 @@
-"""What the benchmarks of attention, of rows and of the loss share: checking, timing, summing up."""
+"""What the benchmarks of the operators beside the GEMM share: checking, timing, summing up."""
 
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
+from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
 from cutegemm.bench.measure import release_dead_graphs
+from cutegemm.bench.peers import OURS
 from cutegemm.bench.results import Outcome
+from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 from cutegemm.bench.timer import time_on_device
 
+Case = TypeVar("Case")
 Call = Callable[[], tuple[Tensor, ...]]  # the results, and any gradients
 
 MOST_ERROR = torch.finfo(torch.bfloat16).eps  # twice the worst of one rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class Row(Generic[Case]):
+    case: Case
+    outcomes: dict[str, Outcome]  # by contender
+
+    def seconds(self, name: str) -> float | None:
+        return self.outcomes[name].seconds if name in self.outcomes else None
+
+    def speedup(self, name: str) -> float | None:
+        ours, theirs = self.seconds(OURS), self.seconds(name)
+        return theirs / ours if ours and theirs else None
 
 
 def failed(name: str, error: Exception) -> Outcome:
@@ -51,6 +68,26 @@ def with_times(
         name: dataclasses.replace(outcomes[name], **dataclasses.asdict(timing))
         for name, timing in timings.items()
     }
+
+
+def speed_report(
+    name: str,
+    heading: str,
+    rows: Sequence[Row],
+    floors: Sequence[float],
+    rival: str,
+    errors: bool = False,
+) -> Iterator[Table | Text]:
+    """Show each case's floor and times, and ours beside a rival's. `heading` names a case."""
+    names = list(dict.fromkeys(contender for row in rows for contender in row.outcomes))
+    table = new_table(name, heading, "floor", *names, f"to {rival.split()[0]}", *["error"] * errors)
+    for row, floor in zip(rows, floors, strict=True):
+        times = (number_cell(x, ".1f", 1e6) for x in (floor, *map(row.seconds, names)))
+        ours, theirs = (row.outcomes[each].error for each in (OURS, rival))
+        error = number_cell(ours / theirs if ours and theirs else None, ".2f")
+        table.add_row(str(row.case), *times, ratio_cell(row.speedup(rival)), *[error] * errors)
+    yield table
+    yield from verdicts(rows, names[1:])
 
 
 def verdicts(rows: Sequence[Any], rivals: Sequence[str]) -> Iterator[Text]:

@@ -10,11 +10,10 @@ from rich.text import Text
 from torch import Tensor
 
 from cutegemm import torch_private
-from cutegemm.bench.contest import Call, check, verdicts, with_times
+from cutegemm.bench.contest import Call, Row, check, speed_report, with_times
 from cutegemm.bench.peers import OURS
 from cutegemm.bench.reports import Reports, Results
-from cutegemm.bench.results import Outcome, Rates
-from cutegemm.bench.tables import new_table, number_cell, ratio_cell
+from cutegemm.bench.results import Rates
 from cutegemm.bench.timer import cold_copies
 from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.ops.packed_linear import packed_linear
@@ -71,20 +70,7 @@ def _torch(operands: Operands) -> Call:
     return lambda: (torch_private.int4pack_mm(x, packed, PACKING.group, with_offsets),)
 
 
-@dataclass(frozen=True)
-class Row:
-    case: Case
-    outcomes: dict[str, Outcome]  # by contender
-
-    def seconds(self, name: str) -> float | None:
-        return self.outcomes[name].seconds if name in self.outcomes else None
-
-    def speedup(self, name: str) -> float | None:
-        ours, theirs = self.seconds(OURS), self.seconds(name)
-        return theirs / ours if ours and theirs else None
-
-
-def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
+def measure(case: Case, rounds: int, device: str = "cuda") -> Row[Case]:
     """With rounds=0, only check."""
     generator, (m, n, k) = torch.Generator(device).manual_seed(0), (case.m, case.n, case.k)
     ways: dict[str, Callable[[Operands], Call]] = {OURS: _ours, CUBLAS: _cublas}
@@ -109,15 +95,9 @@ def measure(case: Case, rounds: int, device: str = "cuda") -> Row:
 
 
 def suite_report(name: str, rows: Sequence[Row], rates: Rates) -> Iterator[Table | Text]:
-    names = list(dict.fromkeys(contender for row in rows for contender in row.outcomes))
-    table = new_table(name, "M×N×K", "floor", *names, "to cuBLAS")
-    for row in rows:
-        flops = 2 * row.case.m * row.case.n * row.case.k
-        floor = max(flops / rates.flops, row.case.bytes / rates.bytes)
-        times = (number_cell(x, ".1f", 1e6) for x in (floor, *map(row.seconds, names)))
-        table.add_row(str(row.case), *times, ratio_cell(row.speedup(CUBLAS)))
-    yield table
-    yield from verdicts(rows, names[1:])
+    cases = [row.case for row in rows]
+    floors = [max(2 * x.m * x.n * x.k / rates.flops, x.bytes / rates.bytes) for x in cases]
+    return speed_report(name, "M×N×K", rows, floors, CUBLAS)
 
 
-REPORTS = Reports("int4", VERSION, Results[Row], suite_report)
+REPORTS = Reports("int4", VERSION, Results[Row[Case]], suite_report)

@@ -15,7 +15,7 @@ from cutegemm.encoding import spell_in_ascii_where_needed
 
 COMMANDS = ("demo", "bench", "explain", "tune", "layout", "doctor")
 # The module that runs the suites whose names begin with each word.
-SUITE_FAMILIES = {"attention": "attention", "rows": "rows", "loss": "rows", "int4": "int4"}
+SUITE_FAMILIES = {x: x for x in ("attention", "rows", "int4", "conv", "float32")} | {"loss": "rows"}
 
 
 class CommandError(Exception):

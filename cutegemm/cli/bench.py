@@ -1,8 +1,8 @@
 """Check and time cutegemm beside cuBLAS and other peers.
 
 With no Hopper GPU, show each shape's plan and its compiled kernel instead.
-`cutegemm bench models` times whole models, `bench attention` attention, `bench rows` softmax and
-the norms, and `bench loss` a head with its loss. Each has flags of its own.
+`cutegemm bench models` times whole models, and `bench attention`, `rows`, `loss`, `int4`, `conv`
+and `float32` time the other operators. Each has flags of its own.
 """
 
 import argparse

@@ -41,15 +41,19 @@ class _Addressed(TorchFunctionMode):
 
 
 def emulate_product(
-    call: Product, plan: Plan, binaries: Binaries
+    call: Product, plan: Plan, *binaries: Binaries
 ) -> tuple[list[Tensor], list[Run]]:
     """The outputs of a call on CPU tensors, and a run for each time that it enters the host code.
 
-    `binaries` are those of `plan.spec.kernel`. Raises an `emulator.Fault`.
+    `binaries` are those of `plan.spec.kernel`, and of the kernel that copies the operands if the
+    call has one. Raises an `emulator.Fault`.
     """
-    return _emulate(
-        call, [binaries], lambda kernels: call.launcher(plan, kernel=kernels[0], allocate=_allocate)
-    )
+
+    def make_launcher(kernels: list) -> Launch:
+        substitutes = dict(zip(("kernel", "copier"), kernels, strict=False))
+        return call.launcher(plan, allocate=_allocate, **substitutes)
+
+    return _emulate(call, [*binaries], make_launcher)
 
 
 def emulate_attention(

@@ -99,7 +99,7 @@ class Definition:
                 rehearsal.note(call := self.declaration(*arguments, out=out, saves=saves))
                 return [output.empty(arguments[0]) for output in call.outputs()]
             known = known or self._learn(arguments, out, saves, key, tensors)
-        _, _, positions, outputs, gpu, launchers = known
+        _, _, positions, outputs, gpu, setting, launchers = known
         values, bits, is_usual = [*arguments], 0, out is None
         for i in positions:
             values[i] = address = arguments[i].data_ptr()
@@ -120,6 +120,8 @@ class Definition:
 
         stream = torch_private.current_stream(gpu)
         kind: Any = context_id(gpu, stream)
+        if setting:
+            kind = kind, setting()
         if bits % TMA_ALIGNMENT:
             residues = [values[i] % TMA_ALIGNMENT for i in positions]
             kind = kind, *residues, out is not None and out.data_ptr() % TMA_ALIGNMENT
@@ -136,8 +138,8 @@ class Definition:
         return outs
 
     def _learn(self, arguments: tuple, out: Any, saves: bool, key: tuple, tensors: list) -> Known:
-        prepared = _prepare(self.declaration(*arguments, out=out, saves=saves))
-        known = Known.of(arguments, tensors, *prepared)
+        call = self.declaration(*arguments, out=out, saves=saves)
+        known = Known.of(arguments, tensors, *_prepare(call), call.setting())
         if all(map(_is_plain, tensors)):  # so the tensors of a repeat are known to be plain too
             self.repeats.add(key, known)
         return known

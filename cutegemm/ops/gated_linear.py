@@ -25,7 +25,7 @@ from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Output
-from cutegemm.ops.product import Product, activation_terms, wide
+from cutegemm.ops.product import DTYPES, Product, activation_terms, wide
 from cutegemm.ops.splits import PARTIAL, Split, summed
 from cutegemm.ops.user_activations import as_text
 
@@ -45,7 +45,7 @@ def gated_linear(
     That is SwiGLU, or with "gelu" GeGLU. Gradients flow to every tensor.
 
     Args:
-        x: (..., K), float16 or bfloat16.
+        x: (..., K), float16, bfloat16 or float32.
         w_gate, w_up: Each (N, K): two weights, or the halves of one, read where they are.
         activation, derivative: As for `gemm`.
         b_gate, b_up: Anything that broadcasts to the result.
@@ -71,7 +71,7 @@ class GatedLinear(Product):
     b_up: Tensor | None = None
 
     def check(self) -> None:
-        self.check_operands("x", "w_gate", "w_up")
+        self.check_operands("x", "w_gate", "w_up", dtypes=DTYPES)
         if self.w_gate.dim() != 2 or self.w_up.shape != self.w_gate.shape:
             raise ValueError(
                 f"w_gate has shape {tuple(self.w_gate.shape)} and w_up has "
@@ -94,7 +94,8 @@ class GatedLinear(Product):
         inputs = {"a": self.x, "b": self.w_gate.T, "up": self.w_up.T, "out": out}
         activation = activation_terms(self.activation, self.saves, gated=True)
         epilogue = [terms.Bias(), terms.UpBias(), *activation, terms.Gate()]
-        return lower(inputs | {"bias": self.b_gate, "up_bias": self.b_up}, epilogue)
+        biases = {"bias": self.b_gate, "up_bias": self.b_up}
+        return lower(inputs | biases, epilogue, promotes=self.splits_floats())
 
     def flops(self) -> int:
         return 4 * self.x.numel() * self.w_gate.shape[0]

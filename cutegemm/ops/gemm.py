@@ -1,4 +1,4 @@
-"""`gemm` and `linear`: a product of 16-bit operands, with its epilogue."""
+"""`gemm` and `linear`: a product of 16-bit or float32 operands, with its epilogue."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +53,8 @@ def gemm(
     It is computed in float32 and rounded once. Gradients flow to every tensor, except with `out`.
 
     Args:
-        a, b: Both float16 or both bfloat16, with the shapes that `torch.matmul` takes.
+        a, b: Both float16, bfloat16 or float32, with the shapes that `torch.matmul` takes. float32
+            is rounded to TF32 only if torch's precision setting allows that.
         bias, c, gamma, post_residual: Anything that broadcasts to the result. `c` is not read when
             `beta` is 0.
         activation: "relu", "gelu", "gelu_tanh", "silu", or a CuTe DSL function of one Float32.
@@ -129,7 +130,7 @@ class Gemm(Product):
         return self.b.t() if self.transposed else self.b
 
     def check(self) -> None:
-        self.check_operands("a", "b")
+        self.check_operands("a", "b", dtypes=DTYPES)
         self.check_shapes("a", "b")
         self.check_result(self.out_dtype, *self.loaded)
         check_activation(self.activation)
@@ -163,10 +164,11 @@ class Gemm(Product):
         return result if self.post_residual is None else result + wide(self.post_residual)
 
     def problems(self, out: Tensor) -> list[Problem]:
-        inputs = self.read_tensors() | {"b": self.right, "out": out}
+        inputs: dict[str, Any] = self.read_tensors() | {"b": self.right, "out": out}
         epilogue = [terms.Scale(), terms.Bias(), terms.Residual()]
         epilogue += [*activation_terms(self.activation, self.saves), terms.LayerScale()]
-        return lower(inputs | {"alpha": self.alpha, "beta": self.beta}, epilogue)
+        inputs |= {"alpha": self.alpha, "beta": self.beta}
+        return lower(inputs, epilogue, promotes=self.splits_floats())
 
     def flops(self) -> int:
         return 2 * math.prod(self.outputs()[0].shape) * self.a.shape[-1]

@@ -82,6 +82,10 @@ class Operator:
     def launcher(self, plan: Any) -> Launch:
         raise NotImplementedError
 
+    def setting(self) -> Callable[[], Any] | None:
+        """Return what reads a global setting on which the plan depends, if there is one."""
+        return None
+
     def extents(self) -> tuple:
         """Return the sizes by which the backend's report names a call of matrices: M, N and K."""
         raise NotImplementedError

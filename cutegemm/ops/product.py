@@ -1,6 +1,6 @@
 """What the operators of the GEMM family share: checks, shapes, planning and the launch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from cutegemm.kernels.gemm.problem import Problem
 from cutegemm.kernels.gemm.signature import Signature
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.gemm.terms import Term
+from cutegemm.kernels.parts.hardware import dtype_name
 from cutegemm.ops.alignment import example
 from cutegemm.ops.operator import Operator, Output
 from cutegemm.runtime.device import Device
@@ -48,7 +49,8 @@ class Product(Operator):
         return self.problems(self.outputs()[0].empty(next(self.tensors())[1], "meta"))
 
     def kernels(self, device: Device) -> list:
-        return [self.plan(device).spec.kernel]
+        plan = self.plan(device)
+        return [plan.spec.kernel, *filter(None, [plan.float_copy])]
 
     def candidates(self, device: Device) -> list:
         chosen = self.kernels(device)
@@ -60,6 +62,13 @@ class Product(Operator):
         names = [self.roles.get(field.name, field.name) for field in self.parameters()]
         return Launcher(plan, names, self.transposed, **substitutes)
 
+    def setting(self) -> Callable[[], bool] | None:
+        return allows_tf32 if next(self.tensors())[1].dtype == torch.float32 else None
+
+    def splits_floats(self) -> bool:
+        """Whether the operands are float32, and have to be multiplied at its full accuracy."""
+        return self.setting() is not None and not allows_tf32()
+
     def extents(self) -> tuple:
         return *self.outputs()[0].shape[-2:], next(self.tensors())[1].shape[-1]
 
@@ -68,14 +77,17 @@ class Product(Operator):
             shape, out_dtype or (default if self.out is None else self.out.dtype)
         )
 
-    def check_operands(self, *fields: str, advice: str = "call scaled_gemm") -> None:
-        """Check 16-bit operands. `advice` is for a user who passed 8-bit ones."""
+    def check_operands(
+        self, *fields: str, advice: str = "call scaled_gemm", dtypes: tuple = INPUT_DTYPES
+    ) -> None:
+        """Check operands that are not quantised. `advice` is for a user who passed 8-bit ones."""
         (first, like), *_ = operands = [(self.say(x), getattr(self, x)) for x in fields]
         for name, tensor in operands:
-            if tensor.dtype not in INPUT_DTYPES:
+            if tensor.dtype not in dtypes:
+                *others, last = map(dtype_name, dtypes)
                 raise TypeError(
-                    f"{name} is {tensor.dtype}, and only float16 and bfloat16 are multiplied: "
-                    f"pass {name}.bfloat16() or {name}.half()"
+                    f"{name} is {tensor.dtype}, and only {', '.join(others)} and {last} are "
+                    f"multiplied: pass {name}.bfloat16() or {name}.half()"
                     + (f", or {advice}" if tensor.dtype in NARROW_DTYPES else "")
                 )
             if tensor.dtype != like.dtype:
@@ -145,6 +157,11 @@ def _listed(problem: Problem, device: Device) -> list[KernelSpec]:
         _lists[signature, device] = kernels(each.choice for each in rank(problem, device))
     tuned = table_in_use(device).spans.get(Family.of(problem), ())
     return _lists[signature, device] + kernels(span.choice for span in tuned)
+
+
+def allows_tf32() -> bool:
+    """Read torch's setting, which every way of making it changes."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def broadcasts(x: Tensor, shape: Shape) -> bool:

@@ -25,13 +25,17 @@ class Known(NamedTuple):
     positions: list[int]  # of the arguments that are tensors
     outputs: list[Output]
     gpu: int | None  # None if the reference computes it
-    launchers: dict[Any, Launch]  # for each CUDA context and alignment of the tensors
+    setting: Callable[[], Any] | None
+    launchers: dict[Any, Launch]  # for each CUDA context, setting and alignment of the tensors
 
     @staticmethod
-    def of(arguments: tuple, tensors: list, outputs: list[Output], gpu: int | None) -> "Known":
+    def of(
+        arguments: tuple, tensors: list, outputs: list[Output], gpu: int | None, setting: Any
+    ) -> "Known":
         matches = torch_private.guard_on(_distinct(tensors))
         positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
-        return Known(matches, any(x.requires_grad for x in tensors), positions, outputs, gpu, {})
+        requires_grad = any(x.requires_grad for x in tensors)
+        return Known(matches, requires_grad, positions, outputs, gpu, setting, {})
 
 
 class Repeats:

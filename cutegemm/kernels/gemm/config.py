@@ -53,7 +53,7 @@ class KernelConfig:
             "there are 1 to 3 consumers": 1 <= self.consumers <= 3,
             "an SM holds 1 to 4 blocks": 1 <= self.blocks_per_sm <= 4,
             "the pipeline has at least 2 stages": self.stages >= 2,
-            "tile_k is 64, 128 or 256": self.tile_k in (64, 128, 256),
+            "tile_k is 32, 64, 128 or 256": self.tile_k in (32, 64, 128, 256),
             "tile_m is 64, 128, 192 or 256": self.tile_m in (64, 128, 192, 256),
             "tile_n is a multiple of 16, up to 256": self.tile_n in range(16, 257, 16),
             "a cluster's sides are 1, 2 or 4": {self.cluster_m, self.cluster_n} <= {1, 2, 4},
@@ -123,7 +123,7 @@ class KernelConfig:
         return self.consumer_rows * self.tile_n // WARPGROUP
 
     def budget(self, partial: int = 0, producer_warps: int = 2) -> Budget:
-        """Share the registers out. `partial` counts those of FP8's partial accumulators."""
+        """Share the registers out. `partial` counts those of the sums that wait to be promoted."""
         short = self.consumers == 3 or (self.consumers == 2 and self.accumulators + partial > 96)
         moves = short and self.blocks_per_sm == 1
         threads = self.consumers * WARPGROUP

@@ -27,11 +27,12 @@ class Launcher:
         transposed: bool,
         kernel: Kernel | None = None,
         allocate: Callable[..., Tensor] | None = None,
+        copier: Kernel | None = None,
     ) -> None:
         """`names` says what `lower` called each of the call's arguments.
 
         `transposed` says that `lower` was given the transposes of b and `up`. The emulator brings
-        its own `kernel`, and its own way to `allocate` the workspace.
+        its own `kernel` and `copier`, and its own way to `allocate` the workspace.
         """
         problem, spec = plan.problem.swapped() if plan.swapped else plan.problem, plan.spec
         self._kernel, self._allocate = kernel or load_kernel(spec.kernel), allocate
@@ -45,11 +46,12 @@ class Launcher:
             inputs.append(weight._replace(name="up") if weight.name == "b" else weight)
         inputs += (*problem.loads, *problem.block_scales)
         positions = [0 if x.name == "zeros" else names.index(x.name) for x in inputs]
-        makers = (_stand_in(x, transposed and x.name in ("b", "up")) for x in inputs)
+        copier = plan.float_copy and (copier or load_kernel(plan.float_copy))
+        makers = (_stand_in(x, transposed and x.name in ("b", "up"), copier) for x in inputs)
         self._stand_ins = {i: make for i, make in zip(positions, makers, strict=True) if make}
         if problem.groups:
             positions.append(names.index("offs"))
-            self._stand_ins[positions[-1]] = Tensor.contiguous
+            self._stand_ins[positions[-1]] = lambda offsets, stream: offsets.contiguous()
         for name in ("b", "bias")[: len(spec.joined_names)]:
             positions += (names.index(f"{name}{i}") for i in range(1, JOINED))
         results = spec.signature.outputs + bool(spec.signature.reduces) + 2 * spec.has_scratch
@@ -66,7 +68,7 @@ class Launcher:
     def __call__(self, arguments: Sequence[Any], values: list[Any], stream: int) -> None:
         # Temporaries come from torch's allocator, which orders their reuse by stream and graph.
         if self._stand_ins:
-            temporaries = {i: make(arguments[i]) for i, make in self._stand_ins.items()}
+            temporaries = {i: make(arguments[i], stream) for i, make in self._stand_ins.items()}
             for i, tensor in temporaries.items():
                 values[i] = tensor.data_ptr()
         if self._scratch:
@@ -83,13 +85,33 @@ class Launcher:
             self._kernel(moved, self._geometry, stream)
 
 
-def _stand_in(operand: Operand, transposed: bool) -> Callable[[Tensor], Tensor] | None:
+def _stand_in(
+    operand: Operand, transposed: bool, copier: Kernel | None
+) -> Callable[[Tensor, int], Tensor] | None:
     """Return what makes the tensor that the kernel reads, if that is not the argument itself."""
     if operand.name == "zeros":
-        return lambda tensor: tensor.new_zeros(ZEROS, dtype=torch.bfloat16)
+        return lambda tensor, stream: tensor.new_zeros(ZEROS, dtype=torch.bfloat16)
     if (layout := operand.copy) is None:
         return None
-    return lambda tensor: padded_copy(tensor.t() if transposed else tensor, layout)
+    if copier and operand.name in ("a", "b", "up"):
+        has_k_last = operand.name == "a" or len(layout[0]) == 1
+        turns = not (has_k_last or transposed)
+        pitch = (0, *layout[1])[-2 if has_k_last else -1]
+        return lambda x, stream: _copy_floats(copier, x.mT if turns else x, layout, pitch, stream)
+    return lambda tensor, stream: padded_copy(tensor.t() if transposed else tensor, layout)
+
+
+def _copy_floats(copier: Kernel, tensor: Tensor, layout: Layout, pitch: int, stream: int) -> Tensor:
+    """`tensor` has K last. The copy has only one matrix of an expanded batch."""
+    if tensor.dim() != 2:
+        shape = *layout[0][:-2], *tensor.shape[-2:]
+        tensor = torch.atleast_2d(tensor.as_strided(shape, tensor.stride()))
+        tensor = tensor.reshape(-1, *tensor.shape[-2:])
+    shape, strides = (1, *tensor.shape)[-3:], (0, *tensor.stride())[-3:]
+    size = shape[0] * shape[1] * pitch or layout[0][0] + -layout[0][0] % 4  # whole stores
+    copy = tensor.new_empty(size)
+    copier((tensor.data_ptr(), copy.data_ptr(), shape, strides, pitch), stream)
+    return copy
 
 
 def padded_copy(tensor: Tensor, layout: Layout) -> Tensor:

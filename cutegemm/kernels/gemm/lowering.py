@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from cutegemm.kernels.gemm.copies import PART
 from cutegemm.kernels.gemm.problem import Operand, Problem
 from cutegemm.kernels.gemm.signature import Groups
 from cutegemm.kernels.gemm.terms import Chain, RowScales, Term
-from cutegemm.kernels.parts.hardware import ITEM_BYTES, LINE, TMA_ALIGNMENT, dtype_name
+from cutegemm.kernels.parts.hardware import ITEM_BYTES, LINE, TMA_ALIGNMENT, ceil_div, dtype_name
 
 MAX_EXTENT = 2**31 - 1024  # TMA's coordinates are int32, and the last tile overhangs
 ZEROS = 8  # in the row that stands for both operands when K = 0
@@ -43,11 +44,14 @@ def lower(inputs: Mapping[str, Any], terms: Sequence[Term], **kind: Any) -> list
     if kind.get("block_scaling"):
         fields["block_scales"] = tuple(_block_scales(x, given[x]) for x in ("scale_a", "scale_b"))
 
+    if kind.get("promotes") and tensors["a"].itemsize == 4:
+        tensors |= {x: _in_parts(tensors[x], last_is_k=x == "a") for x in "ab"}
+        return [_describe(tensors, copied | {"a", "b"}, fields)]
     if "up" in given and _form(given["up"]) != _form(given["b"]):  # the two share their strides
         tensors["b"], copied = _padded(tensors["b"]), copied | {"b"}
     padded = _with_copies(tensors, copied, "ab", fields)
     stuck = [x.name for x in (padded.a, padded.b) if x.copy]
-    if padded.gated or reduces or padded.groups or tensors["a"].itemsize == 1:
+    if padded.gated or reduces or padded.groups or tensors["a"].itemsize != 2:
         return [padded]
     fewer = (some for count in range(len(stuck)) for some in itertools.combinations(stuck, count))
     return [padded, *(_with_copies(tensors, copied, some, fields) for some in reversed([*fewer]))]
@@ -92,7 +96,7 @@ def _padded(tensor: Tensor, last_is_major: bool | None = None) -> Tensor:
     order = list(reversed(range(rank)))
     if last_is_major is None:
         last_is_major = rank < 2 or shape[-2] <= 1 or not 0 < steps[-2] < steps[-1]
-    if not last_is_major:
+    if not last_is_major and rank > 1:
         order[:2] = order[1], order[0]
     # Long rows start on an L2 line.
     multiple = (LINE if shape[order[0]] >= 512 else TMA_ALIGNMENT) // tensor.itemsize
@@ -100,6 +104,13 @@ def _padded(tensor: Tensor, last_is_major: bool | None = None) -> Tensor:
     for dimension in order[1:]:
         strides[dimension], step = step, step * shape[dimension]
     return tensor.new_empty_strided(shape, strides, device="meta")
+
+
+def _in_parts(tensor: Tensor, last_is_k: bool) -> Tensor:
+    """Lay out the high and low parts of a float32 operand, which alternate along K."""
+    shape, mode = list(tensor.shape), -1 if last_is_k or tensor.dim() == 1 else -2
+    shape[mode] = 2 * PART * ceil_div(shape[mode], PART)
+    return _padded(tensor.new_empty_strided(shape, tensor.stride(), device="meta"), last_is_k)
 
 
 def _of_zeros(problem: Problem) -> Problem:

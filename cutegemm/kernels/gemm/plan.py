@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from cutegemm.kernels.gemm.config import KernelConfig
+from cutegemm.kernels.gemm.copies import FloatCopy
 from cutegemm.kernels.gemm.problem import Problem
 from cutegemm.kernels.gemm.signature import Signature
 from cutegemm.kernels.gemm.spec import KernelSpec
@@ -42,6 +43,7 @@ class Geometry(NamedTuple):
     strides: tuple  # of a, b, out, the terms' tensors and the block scales
     schedule: Schedule
     policies: CachePolicies
+    image: tuple = ()  # a convolution's `Walk`
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,18 @@ class Plan(NamedTuple):
         problem = self.problem.swapped() if self.swapped else self.problem
         operands = (problem.a, problem.b, problem.out, *problem.loads, *problem.block_scales)
         sizes = (problem.m, problem.n, problem.k, *problem.batch, *problem.joins)
-        return Geometry(sizes, tuple(x.strides for x in operands), self.schedule, self.policies)
+        strides, walk = tuple(x.strides for x in operands), problem.image and problem.image.walk()
+        return Geometry(sizes, strides, self.schedule, self.policies, walk or ())
+
+    @property
+    def float_copy(self) -> FloatCopy | None:
+        """The kernel that makes the operands' copies, if they have any and are float32."""
+        a, b = self.problem.a, self.problem.b
+        return (
+            FloatCopy(self.problem.promotes)
+            if a.dtype == "float32" and (a.copy or b.copy)
+            else None
+        )
 
     @property
     def partial_bytes(self) -> int:
@@ -139,6 +152,8 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
         a_streams, b_streams = False, groups == "m" and 4 * m <= rows * problem.batch[0]
     if spec.signature.packing:
         a_streams = (n // problem.batch[0] if groups else n) <= columns
+    if problem.image and problem.image.taps > 1:  # every tap reads it again
+        a_streams, b_streams = a_streams and swapped, b_streams and not swapped
     policy = EVICT_NORMAL, EVICT_FIRST
     policies = CachePolicies(policy[a_streams], policy[b_streams], policy[groups is not None])
     size = spec.signature.item_bytes

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cutegemm.kernels.gemm.image import Image
 from cutegemm.kernels.gemm.packing import Packing
 from cutegemm.kernels.gemm.signature import BlockScaling, Groups, Load, Signature, swapped_groups
 from cutegemm.kernels.gemm.terms import Extent, Term
@@ -77,6 +78,9 @@ class Problem(NamedTuple):
     # runs through the first and then the others, which begin at these indices of it.
     joins: tuple[int, ...] = ()
     packing: Packing | None = None  # of b and `up`, whose strides are then those of their values
+    # The operand named "a" may be this image's im2col matrix. If that is K-major, K runs through
+    # the taps, as do b's batch modes. If not, K runs through the pixels, and the batch is the taps.
+    image: Image | None = None
 
     def swapped(self) -> "Problem":
         """Return the same product computed as its transpose, in which b takes wgmma's 64 rows."""
@@ -99,7 +103,7 @@ class Problem(NamedTuple):
         """
         if self.groups == "k":
             return 0
-        return 1 if ITEM_BYTES[self.a.dtype] == 1 or self.groups == "mn"[operand] else None
+        return 1 if ITEM_BYTES[self.a.dtype] != 2 or self.groups == "mn"[operand] else None
 
     def signature(self) -> Signature:
         m, n, k, _, a, b, out = self[:7]
@@ -137,4 +141,5 @@ class Problem(NamedTuple):
             gated=self.gated,
             packing=self.packing,
             joined=int(b.name == "b") if self.joins else None,
+            im2col=int(b.name == "a") if self.image else None,
         )

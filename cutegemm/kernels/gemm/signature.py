@@ -40,13 +40,14 @@ class Signature(NamedTuple):
     out_aligned: bool = True
     b_dtype: DType | None = None  # where it is not a's
     block_scaling: tuple[BlockScaling, BlockScaling] | None = None  # a's and b's
-    promotes: bool = False  # the tensor cores' sums are added up in float32 every SCALE_BLOCK
+    promotes: bool = False  # the tensor cores' sums are added up in float32 every few steps
     groups: Groups | None = None
     terms: tuple[Term, ...] = ()
     loads: tuple[Load, ...] = ()
     gated: bool = False  # b's tile holds two weights, and the terms get a second accumulator
     joined: int | None = None  # which operand, a (0) or b (1), is several weights: see `Problem`
     packing: Packing | None = None  # of the weight, which a kernel takes as its operand a
+    im2col: int | None = None  # which operand is an image's im2col matrix: see `Problem`
 
     def swapped(self) -> "Signature":
         """Return the signature of the transposed product."""
@@ -62,6 +63,7 @@ class Signature(NamedTuple):
             groups=swapped_groups(self.groups),
             loads=tuple(load.swapped() for load in self.loads),
             joined=None if self.joined is None else 1 - self.joined,
+            im2col=None if self.im2col is None else 1 - self.im2col,
         )
 
     def with_any_activation(self) -> "Signature":
@@ -84,6 +86,16 @@ class Signature(NamedTuple):
     def item_bytes(self) -> int:
         """The size of an element of a or b."""
         return ITEM_BYTES[self.dtype]
+
+    @property
+    def splits_floats(self) -> bool:
+        """Whether the operands are the high and low parts of float32 numbers."""
+        return self.promotes and self.dtype == "float32"
+
+    @property
+    def sums_taps(self) -> bool:
+        """Whether K runs through a window's taps, as in a convolution's forward pass."""
+        return self.im2col is not None and (self.a_major, self.b_major)[self.im2col] == "k"
 
     @property
     def activated(self) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from cutegemm.kernels.gemm.config import Budget, KernelConfig
+from cutegemm.kernels.gemm.copies import PART
 from cutegemm.kernels.gemm.packing import BLOCK_DEPTH, BLOCK_ROWS
 from cutegemm.kernels.gemm.signature import JOINED, Signature
 from cutegemm.kernels.gemm.terms import PARTIAL_COLUMNS
@@ -76,7 +77,7 @@ class KernelSpec:
         signature, config = self.signature, self.config
         tiles, rows = signature.count("tile"), signature.count("row")
         plain = not (signature.gated or signature.groups) and signature.item_bytes == 2
-        if config.thread_loads and not plain:
+        if config.thread_loads and (not plain or signature.im2col is not None):
             return "threads load only for plain 16-bit products"
         if (signature.gated or signature.groups or signature.promotes) and config.narrowest:
             return "gated, grouped and promoted products have tiles of one width"
@@ -97,6 +98,8 @@ class KernelSpec:
             return "threads load the operands that are not aligned, and only those"
         if config.tile_k * signature.item_bytes < SWIZZLE_BYTES:
             return f"a step along K is at least {SWIZZLE_BYTES} bytes"
+        if signature.splits_floats and config.tile_k != 2 * PART:
+            return f"a step takes the high and the low parts of {PART} float32 numbers"
         if self.columns % (32 if self.epilogue == "strided" else 16):
             return "the epilogue needs a whole number of 16 columns, or of 32 if it is strided"
         row, column = self.partial_strides
@@ -175,7 +178,9 @@ class KernelSpec:
 
     @property
     def _partial_accumulators(self) -> int:
-        """The registers that hold one wgmma's FP8 result until it is promoted."""
+        """The registers that hold one wgmma's FP8 result until it is promoted, or float32's two."""
+        if self.signature.splits_floats:
+            return 2 * self.config.accumulators
         return WGMMA_ROWS * self.config.tile_n // WARPGROUP if self.signature.promotes else 0
 
     @property

@@ -30,6 +30,8 @@ class Fragments(Protocol):
 
     def activate(self, function: str, x: Any) -> Any: ...
 
+    def rsqrt(self, x: Any) -> Any: ...
+
     def store(self, x: Any) -> None:
         """Round `x` to the result's type, and store it as a further output."""
 
@@ -57,6 +59,9 @@ class Term:
         """Forget what the planner and its tables do not tell apart."""
         return self
 
+    def precompute(self, fragments: Fragments) -> None:
+        """Replace rows by what `apply` needs of them. That may be done once for a whole tile."""
+
     def apply(self, x: Any, fragments: Fragments) -> Any:
         raise NotImplementedError
 
@@ -82,6 +87,25 @@ class Bias(Term):
 
     def apply(self, x: Any, fragments: Fragments) -> Any:
         return x + fragments["bias"]
+
+
+class BatchNorm(Term):
+    """Normalises each column by given statistics. The gain and the shift may be missing."""
+
+    loads: ClassVar = {
+        **dict.fromkeys(("mean", "variance", "gain", "shift"), "row"),
+        "eps": "scalar",
+    }
+
+    def precompute(self, fragments: Fragments) -> None:
+        """Leave a factor in place of the variance, and an addend in place of the mean."""
+        factor = fragments.rsqrt(fragments["variance"] + fragments["eps"])
+        factor = factor * fragments["gain"] if "gain" in fragments else factor
+        shift = fragments["shift"] if "shift" in fragments else 0.0
+        fragments["variance"], fragments["mean"] = factor, shift - fragments["mean"] * factor
+
+    def apply(self, x: Any, fragments: Fragments) -> Any:
+        return x * fragments["variance"] + fragments["mean"]
 
 
 class Residual(Term):

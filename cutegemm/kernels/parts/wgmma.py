@@ -16,9 +16,17 @@ PTX_TYPES = {
     cutlass.Float8E4M3FN: "e4m3",
     cutlass.Float8E5M2: "e5m2",
     Int8: "s8",
+    cutlass.TFloat32: "tf32",
 }
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 UNIT = 16  # a descriptor counts in this many bytes
+
+
+class MmaTF32Op(warpgroup.MmaF16BF16Op):
+    """The DSL can emit this instruction, but has no class for it. Both operands are K-major."""
+
+    def _verify(self) -> None:
+        pass
 
 
 def accumulator_type(operand_type: type[Numeric]) -> type[Numeric]:
@@ -33,6 +41,8 @@ def tiled_mma(a: Panels, b: Panels, a_in_registers: bool = False) -> cute.TiledM
     rest = (accumulator_type(a.dtype), shape, source, *majors)
     if a.dtype.width == 16:
         return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(a.dtype, *rest))
+    if a.dtype.width == 32:
+        return cute.make_tiled_mma(MmaTF32Op(a.dtype, *rest))
     op = warpgroup.MmaI8Op if a.dtype is Int8 else warpgroup.MmaF8Op
     return cute.make_tiled_mma(op(a.dtype, b.dtype, *rest))
 

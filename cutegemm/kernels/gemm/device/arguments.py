@@ -9,6 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32, Uint64
 
+from cutegemm.kernels.gemm.device import im2col
 from cutegemm.kernels.gemm.device.joined import Joined
 from cutegemm.kernels.gemm.plan import CachePolicies, Geometry
 from cutegemm.kernels.gemm.signature import JOINED, Load
@@ -30,6 +31,7 @@ def placeholders(spec: KernelSpec) -> tuple[tuple, Geometry]:
             for kind in Schedule.__annotations__.values()
         ),
         CachePolicies(*(Int64(0) for _ in CachePolicies._fields)),
+        () if spec.signature.im2col is None else im2col.placeholder(),
     )
 
 
@@ -74,9 +76,13 @@ class Tensors(NamedTuple):
         ups = ("up",) * signature.gated
         of_a, of_b = (("a", *ups), ("b",)) if signature.packing else (("a",), ("b", *ups))
         outs = [at[f"out{i}"] for i in range(signature.outputs)]
+        beyond_rows = k, *batch
+        if signature.sums_taps:  # the weight's modes. Of the image, only its rows are looked at.
+            walk: Any = geometry.image
+            beyond_rows = walk.extents[0], *(Int32(taps.value) for taps in walk.taps)
         return Tensors(
-            tuple(named(x, signature.dtype, (m, k, *batch), a, a_major) for x in of_a),
-            tuple(named(x, b_dtype, (n, k, *batch), b, b_major) for x in of_b),
+            tuple(named(x, signature.dtype, (m, *beyond_rows), a, a_major) for x in of_a),
+            tuple(named(x, b_dtype, (n, *beyond_rows), b, b_major) for x in of_b),
             tuple(_tensor(x, signature.out_dtype, (m, n, *batch), out, out_major) for x in outs),
             tuple(map(loaded, signature.tensor_loads, others)),
             tuple(map(scales, (0, 1), signature.block_scaling or ())),

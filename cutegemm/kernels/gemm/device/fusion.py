@@ -53,6 +53,9 @@ class _Fragments:
         _map(lambda each: [activate(function, each, self._dtype.width == 16)], [values], [values])
         return values.load()
 
+    def rsqrt(self, x: cute.TensorSSA) -> cute.TensorSSA:
+        return cute.math.rsqrt(x, fastmath=True)
+
     def store(self, x: cute.TensorSSA) -> None:
         self.stored.append(x)
 
@@ -84,13 +87,21 @@ class Fusion:
     signature: cutlass.Constexpr[Signature]
     arguments: EpilogueArguments
 
-    def apply(
-        self, acc: Sequence[cute.Tensor], loads: Sequence[cute.Tensor], partials: Any = None
+    def precompute(self, loads: Sequence[Any]) -> list[Any]:
+        """Return the loads as `finish` needs them. A tile is not touched, and may be None."""
+        inputs = self._inputs(loads)
+        for term in self.signature.terms:
+            term.precompute(_Fragments(inputs, self.arguments.outs[0].element_type, None))
+        return [inputs[load.name] for load in self.signature.tensor_loads]
+
+    def apply(self, acc: Sequence[cute.Tensor], loads: Sequence[cute.Tensor]) -> list[cute.Tensor]:
+        return self.finish(acc, self.precompute(loads))
+
+    def finish(
+        self, acc: Sequence[cute.Tensor], loads: Sequence[Any], partials: Any = None
     ) -> list[cute.Tensor]:
         """Return a fragment of each output. All is float32 up to the one rounding at the end."""
-        signature = self.signature
-        names = (*signature.scalars, *(load.name for load in signature.tensor_loads), "up")
-        inputs = dict(zip(names, (*self.arguments.scalars, *loads, *acc[1:]), strict=False))
+        signature, inputs = self.signature, self._inputs((*loads, *acc[1:]))
         fragments = _Fragments(inputs, self.arguments.outs[0].element_type, partials)
         x = acc[0].load().to(Float32)
         for term in signature.terms:
@@ -100,6 +111,10 @@ class Fusion:
             rounded.append(cute.make_rmem_tensor(acc[0].shape, out.element_type))
             rounded[-1].store(exact.to(out.element_type))
         return rounded
+
+    def _inputs(self, loads: Sequence[Any]) -> dict[str, Any]:
+        names = (*self.signature.scalars, *(x.name for x in self.signature.tensor_loads), "up")
+        return dict(zip(names, (*self.arguments.scalars, *loads), strict=False))
 
     def gather(self, places: Sequence[Place], batch: tuple) -> list[cute.Tensor]:
         return [gather(tensor, places, batch) for tensor in self.arguments.loads]

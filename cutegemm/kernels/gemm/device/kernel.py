@@ -26,6 +26,7 @@ from cutegemm.kernels.gemm.device.loader import Loader, describe_operands
 from cutegemm.kernels.gemm.device.mainloop import FixedMainLoop, MainLoop, stage_panels
 from cutegemm.kernels.gemm.device.packed import PackedLoader, UnpackingMainLoop
 from cutegemm.kernels.gemm.device.promotion import PromotingMainLoop
+from cutegemm.kernels.gemm.device.split_floats import SplitMainLoop
 from cutegemm.kernels.gemm.device.staging import Staging, StagingMaps
 from cutegemm.kernels.gemm.device.strided_epilogue import StridedEpilogue
 from cutegemm.kernels.gemm.device.thread_loader import ThreadLoader
@@ -48,7 +49,11 @@ def host_function(spec: KernelSpec) -> tuple[Callable, tuple]:
         at, scalars = dict(zip(spec.addresses, values, strict=False)), values[len(spec.addresses) :]
         tensors = Tensors.of(spec, at, geometry)
         width = Int32(schedule.width) if cutlass.const_expr(config.narrowest) else None
-        inputs = describe_operands(spec, tensors, schedule, width), tensors.block_scales
+        inputs = (
+            describe_operands(spec, tensors, geometry, width),
+            tensors.block_scales,
+            geometry.image,
+        )
         maps = StagingMaps.of(spec, tensors, width) if cutlass.const_expr(staged) else ()
         arguments = EpilogueArguments(scalars, tensors.outs, tensors.loads, tensors.partials)
         scratch = at.get("workspace", Int64(0)), at.get("tile_list", Int64(0))
@@ -83,6 +88,8 @@ def kernel_name(spec: KernelSpec) -> str:
         "swapped" * (signature.out_major == "m"),
         signature.dtype,
         signature.packing.code if signature.packing else "",
+        "split" * signature.splits_floats,
+        "im2col" * (signature.im2col is not None),
         "grouped" * bool(signature.groups),
         "joined" * bool(spec.joined_names),
         *(load.name for load in signature.tensor_loads),
@@ -98,6 +105,7 @@ def gemm_kernel(
     spec: cutlass.Constexpr[KernelSpec],
     operands: tuple,
     block_scales: tuple,
+    walk: tuple,
     epilogue_maps: tuple,
     arguments: EpilogueArguments,
     schedule: Schedule,
@@ -139,7 +147,7 @@ def gemm_kernel(
         else:
             for x in cutlass.range_constexpr(2):  # a, b
                 if warp == producer_warp + x:
-                    operand = x, operands[x], stages[x], policies[x]
+                    operand = walk, x, operands[x], stages[x], policies[x]
                     roles.produce(scheduler, make_loader(spec, pipeline, scheduler, operand))
             if cutlass.const_expr(spec.signature.block_scaling):
                 if warp >= producer_warp + 2:
@@ -179,7 +187,7 @@ def count_arrivals(spec: KernelSpec, pipeline: Pipeline) -> tuple[int, Int32 | i
 
 
 def make_loader(spec: KernelSpec, pipeline: Pipeline, scheduler: Scheduler, operand: tuple) -> Any:
-    index, tensors, (_, memory), policy = operand
+    _, index, tensors, (_, memory), policy = operand
     if spec.signature.packing and index == 0:
         return PackedLoader(spec, pipeline, tensors, memory, policy)
     return Loader.create(spec, pipeline, scheduler, *operand)
@@ -194,6 +202,8 @@ def make_main_loop(
     if spec.config.narrowest:
         return AnyWidthMainLoop.create(spec, pipeline, stages, part, Int32(schedule.variant))
     plain = FixedMainLoop.create(spec, pipeline, tuple(panels.at(x) for panels, x in stages), part)
+    if spec.signature.splits_floats:
+        return SplitMainLoop.around(plain)
     return PromotingMainLoop.around(plain, sScales, part) if spec.signature.promotes else plain
 
 

@@ -2,18 +2,19 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int16, Int32, Int64, Uint32
 
 from cutegemm.kernels.gemm.device.arguments import Tensors
+from cutegemm.kernels.gemm.device.im2col import ImageBoxes, describe_image, find_tap
 from cutegemm.kernels.gemm.device.joined import Joined, JoinedLoader
 from cutegemm.kernels.gemm.device.mainloop import stage_panels
+from cutegemm.kernels.gemm.plan import Geometry
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.pipeline import Pipeline
-from cutegemm.kernels.parts.schedule import Schedule
 from cutegemm.kernels.parts.scheduler import Scheduler, Work, least
 from cutegemm.kernels.parts.tma import Boxes, Origin, Panels, Slot, TensorMap
 
@@ -37,6 +38,11 @@ class SharedTile(NamedTuple):
     operand: int  # 0 for a, 1 for b
     panels: Panels
     blocks: Int32 | int  # 1, 2 or 4
+    walk: Any  # a convolution's, or ()
+
+    @property
+    def is_image(self) -> bool:
+        return self.spec.signature.im2col == self.operand
 
     @property
     def rows(self) -> Int32 | int:
@@ -63,23 +69,32 @@ class SharedTile(NamedTuple):
     def describe(self, tensor: cute.Tensor | Joined) -> OperandMaps | Joined:
         if isinstance(tensor, Joined):
             return tensor._replace(parts=tuple(map(self.describe, tensor.parts)))
-        windowed = self.spec.signature.groups == "k"
-        slices = TensorMap.of(tensor, self.panels, self.slice_lines, windowed)
+        slices = self._map(tensor, self.slice_lines)
         if not self.panels.major:
             return OperandMaps(slices, None)
         edge = (tensor.shape[0] - 1) % self.rows + 1
-        return OperandMaps(slices, TensorMap.of(tensor, self.panels, self.piece_rows(edge)))
+        return OperandMaps(slices, self._map(tensor, self.piece_rows(edge)))
+
+    def _map(self, tensor: cute.Tensor, lines: Int32 | int) -> TensorMap:
+        if self.is_image:
+            return describe_image(self.walk, tensor.iterator.toint(), self.panels, lines)
+        return TensorMap.of(tensor, self.panels, lines, self.spec.signature.groups == "k")
+
+    def boxes(self, tensor_map: TensorMap, *rest: Any) -> Boxes:
+        return (
+            ImageBoxes(tensor_map, *rest, self.walk) if self.is_image else Boxes(tensor_map, *rest)
+        )
 
 
 def describe_operands(
-    spec: KernelSpec, tensors: Tensors, schedule: Schedule, width: Int32 | None
+    spec: KernelSpec, tensors: Tensors, geometry: Geometry, width: Int32 | None
 ) -> tuple[tuple, ...]:
     """Make a's and b's tensor maps. An operand that TMA cannot address stays a plain tensor."""
     aligned = (spec.signature.a_aligned and not spec.signature.packing, spec.signature.b_aligned)
-    sharers = (Int32(schedule.cluster_n), Int32(schedule.cluster_m.value))
+    sharers = (Int32(geometry.schedule.cluster_n), Int32(geometry.schedule.cluster_m.value))
     panels = stage_panels(spec, width)
     return tuple(
-        tuple(map(SharedTile(spec, x, panels[x], sharers[x]).describe, parts))
+        tuple(map(SharedTile(spec, x, panels[x], sharers[x], geometry.image).describe, parts))
         if aligned[x]
         else parts
         for x, parts in enumerate((tensors.a, tensors.b))
@@ -107,21 +122,23 @@ class Loader:
         spec: KernelSpec,
         pipeline: Pipeline,
         scheduler: Scheduler,
+        walk: Any,
         operand: int,
         maps: tuple,
         stages: tuple[Panels, cute.Pointer],
         policy: Int64,
     ) -> "Loader | JoinedLoader":
         if isinstance(joined := maps[0], Joined):
-            create = functools.partial(Loader.create, spec, pipeline, scheduler, operand)
+            create = functools.partial(Loader.create, spec, pipeline, scheduler, walk, operand)
             loaders = tuple(create((part,), stages, policy) for part in joined.parts)
             return JoinedLoader(spec, pipeline, loaders, joined.starts)
         block, blocks, receivers = scheduler.sharers_of(operand)
         if spec.config.can_multicast:
             block, blocks = Int32(block), Int32(blocks)
-        tile, piece_rows = SharedTile(spec, operand, stages[0], blocks), spec.piece_rows[operand]
-        slices = tuple(each.slices.boxes(*stages, tile.slice_lines, policy) for each in maps)
-        pieces = tuple(x.pieces.boxes(*stages, piece_rows, policy) for x in maps if x.pieces)
+        tile = SharedTile(spec, operand, stages[0], blocks, walk)
+        piece_rows = spec.piece_rows[operand]
+        slices = tuple(tile.boxes(each.slices, *stages, tile.slice_lines, policy) for each in maps)
+        pieces = tuple(tile.boxes(x.pieces, *stages, piece_rows, policy) for x in maps if x.pieces)
         return Loader(spec, pipeline, tile, slices, pieces, block, Int16(receivers))
 
     @cute.jit
@@ -209,7 +226,8 @@ class Loader:
     def _origin(self, work: Work, step: Int32, row: Int32 | int, k: Int32 | int) -> Origin:
         start, end = work.depth or (0, None)
         k += start + work.k_tile(step) * self.spec.config.tile_k
-        return Origin((work.top, work.left)[self.tile.operand] + row, k, work.batch, end)
+        k, batch = find_tap(self.tile.walk, k) if self.spec.signature.sums_taps else (k, work.batch)
+        return Origin((work.top, work.left)[self.tile.operand] + row, k, batch, end)
 
     def _whole_rows(self) -> Int32 | int:
         """Count the rows of a tile that is loaded as slices. One with fewer is loaded as pieces."""

@@ -21,7 +21,8 @@ def stage_panels(spec: KernelSpec, width: Int32 | int | None = None) -> tuple[Pa
 
     def panels(dtype: str, rows: Int32 | int, major: str, piece_rows: int) -> Panels:
         span = SWIZZLE_BYTES // signature.item_bytes if major == "k" else piece_rows
-        return Panels(DTYPES[dtype], (rows, config.tile_k, config.stages), int(major == "k"), span)
+        element = cutlass.TFloat32 if dtype == "float32" else DTYPES[dtype]  # to which TMA rounds
+        return Panels(element, (rows, config.tile_k, config.stages), int(major == "k"), span)
 
     b_rows = spec.b_rows if width is None else spec.stage_rows(width)
     return (

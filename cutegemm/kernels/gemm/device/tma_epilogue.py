@@ -50,9 +50,9 @@ class TileVector:
         places = [(0, work.left + i) if self.mode else (top + i, 0) for i in self._mine()]
         self.fetched.store(gather(self.mVector, places, work.batch).load())
 
-    def share(self) -> None:
+    def share(self, values: cute.Tensor | cute.TensorSSA) -> None:
         for index, i in enumerate(self._mine()):
-            self.sVector[i] = Float32(self.fetched[index])
+            self.sVector[i] = Float32(values[index])
 
     def read(self, chunk: Chunk) -> cute.Tensor:
         """This lane's fragment of a chunk."""
@@ -162,9 +162,9 @@ class TmaEpilogue:
         parts, tiles = self.chunks.accumulators(acc, chunk), iter(self.staging.read_c(chunk, done))
         loads = [x.read(chunk) if x else next(tiles) for x in self.vectors]
         if (mPartials := self.fusion.arguments.partials) is None:
-            return self.fusion.apply(parts, loads)
+            return self.fusion.finish(parts, loads)
         top, left, *_ = self.chunks.origin(work, chunk)
-        return self.fusion.apply(parts, loads, Partials(mPartials, work, top, left))
+        return self.fusion.finish(parts, loads, Partials(mPartials, work, top, left))
 
     @cute.jit
     def _send(self, values: list, work: Work, chunk: Chunk) -> None:
@@ -189,7 +189,9 @@ class TmaEpilogue:
         if not any(self.vectors):
             return
         consumer = self.chunks.warp_index // 4
+        values = self.fusion.precompute([vector and vector.fetched for vector in self.vectors])
         sync_consumer(consumer)  # no warp still reads the last tile's
-        for vector in filter(None, self.vectors):
-            vector.share()
+        for vector, own in zip(self.vectors, values, strict=True):
+            if vector:
+                vector.share(own)
         sync_consumer(consumer)  # none reads this tile's before they are all there

@@ -73,6 +73,14 @@ GATED = _straight(
 
 GROUPED = GATED + _straight(KernelConfig(128, 192, stages=5), KernelConfig(256, 128, stages=4))
 
+# A step is two swizzles deep, and the accumulators are there three times over.
+SPLIT_FLOATS = _swapped(_few_rows(64, 16, stages=5)) + _straight(
+    _solo(64, 32, stages=8, split="cluster"),
+    _solo(64, 64, stages=6),
+    KernelConfig(128, 64, stages=4, tile_k=128),
+    KernelConfig(128, 128, stages=3, tile_k=128, split="stream"),
+)
+
 # Summing columns, after a derivative, needs registers and time that larger tiles do not leave.
 SUMMING = _straight(_SMALL[0], KernelConfig(128, 128, stages=5, pingpong=True))
 
@@ -92,6 +100,8 @@ LISTS = {
 
 
 def list_for(signature: Signature, tuning: bool) -> tuple[Choice, ...]:
+    if signature.splits_floats:
+        return SPLIT_FLOATS[signature.gated :]
     if signature.gated or signature.groups:
         return GATED if signature.gated else GROUPED
     if signature.reduces == "row":

@@ -56,7 +56,8 @@ def stored_network() -> Network:
 def is_usual(signature: Signature) -> bool:
     """Whether the network helps this kind of product. Calibration has too few of the others."""
     by_tma = signature.a_aligned and signature.b_aligned
-    return by_tma and not (signature.gated or signature.groups)
+    is_plain = not (signature.gated or signature.groups or signature.splits_floats)
+    return by_tma and is_plain and signature.im2col is None
 
 
 def is_in_range(problem: Problem) -> bool:

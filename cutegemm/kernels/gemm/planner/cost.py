@@ -91,7 +91,8 @@ def predict(shape: Shape, counts: Counts, device: Device, c: Constants = FITTED)
     again = (np.minimum(across, c.readers) - 1) * a + (np.minimum(down, c.readers) - 1) * b
     slowdown = 1 - c.idle + c.idle * own_steps / all_steps * device.sms / blocks
     row_cycles = LINE * device.clock_hz / device.memory_bytes_per_second
-    memory = (a + b + c.reread * again) * row_cycles * slowdown
+    repeated = shape.m * depth * (1 - 1 / shape.a_copies)  # which L2 supplies
+    memory = (a + b - repeated + c.reread * again) * row_cycles * slowdown
     asking = c.l2_row + c.straddling * shape.across_lines + c.straddling * shape.across_sectors
     l2 = (across * a + down * b) * asking / device.sms * slowdown
 
@@ -100,7 +101,9 @@ def predict(shape: Shape, counts: Counts, device: Device, c: Constants = FITTED)
     rest += (c.write * out + c.workspace * partial_sums) * row_cycles
 
     at_full_clock = _slowest(loop, memory, l2) + rest
-    work = all_steps * blocks * LINE * t.rows * t.width * t.depth / FULL_FLOPS_PER_CYCLE
+    work = (
+        all_steps * blocks * LINE * t.rows * t.width * t.depth / FULL_FLOPS_PER_CYCLE * t.products
+    )
     cycles = np.maximum(at_full_clock, c.unslowed * at_full_clock + c.energy * work / device.sms)
     figures = np.array([loop, memory, l2, rest, a, b, steps, down, across, waves, parts])
     return Prediction(cycles, at_full_clock, loads > wgmmas, figures)
@@ -109,7 +112,7 @@ def predict(shape: Shape, counts: Counts, device: Device, c: Constants = FITTED)
 def _step(t: Traits, device: Device, c: Constants) -> tuple[np.ndarray, np.ndarray]:
     """Return the cycles of one step's wgmmas, and those of its loads."""
     columns = _slowest(t.width, c.narrow)
-    wgmmas = c.wgmma * LINE * t.rows * columns * t.depth / device.flops_per_cycle
+    wgmmas = c.wgmma * LINE * t.rows * columns * t.depth / device.flops_per_cycle * t.products
     pause = c.pause * t.block_scaled * (t.rows % 128 == 0)
     wgmmas += pause * t.rows / 128 * (2 - t.width / 128) * t.depth
     by_threads = t.rows * t.threads_a + t.width * t.threads_b

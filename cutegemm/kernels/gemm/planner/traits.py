@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     k: Any  # in lines of 128 bytes
     batch: Any
     ragged: Any  # the part of a tile by which unknown groups overhang, on average
+    a_copies: Any  # how often a's matrix has each element of the memory: im2col repeats them
     unprefetched: Any  # whether neither operand is large enough to be prefetched
     across_lines: Any  # whether an operand's rows straddle L2's lines,
     across_sectors: Any  # or its sectors,
@@ -39,7 +40,11 @@ class Shape(NamedTuple):
         n, k = n * parts, k * ITEM_BYTES[problem.a.dtype] / LINE
         pitches = _pitch(problem.a) | _pitch(problem.b)
         straddles = pitches % LINE > 0, pitches % SECTOR > 0, _pitch(problem.out) % SECTOR > 0
-        return Shape(m, n, k, batch, ragged, max(m, n) * k * LINE < PREFETCHED_BYTES, *straddles)
+        copies, image = 1.0, problem.image
+        if image and problem.a.name == "a":
+            copies = max(copies, image.taps / (image.height.step * image.width.step))
+        unprefetched = max(m, n) * k * LINE < PREFETCHED_BYTES
+        return Shape(m, n, k, batch, ragged, copies, unprefetched, *straddles)
 
 
 def _pitch(operand: Operand) -> int:
@@ -83,6 +88,7 @@ def _traits(spec: KernelSpec, choice: Choice, device: Device) -> dict[str, float
         "cluster_columns": config.cluster_n,
         "multicast": config.multicast,  # the blocks of a cluster that share their loads
         "depth": step_bytes / LINE,  # of a step, in rows
+        "products": 1.5 if signature.splits_floats else 1,  # for each row that is loaded
         "pipeline_rows": spec.pipeline_bytes // step_bytes,  # a step deep
         "most_stages": spec.most_stages,
         "resident": device.clusters[config.multicast * cluster_splits - 1],  # at one block an SM
