@@ -57,7 +57,7 @@ def _refusal(node: Node, trains: bool, any_device: bool) -> str | None:
     if x.dtype not in INPUT_DTYPES:
         return f"it is a convolution in {dtype_name(x.dtype)}: use bfloat16, float16 or autocast"
     if trains:
-        return "it is a convolution in training, whose gradients cuDNN computes faster"
+        return "it is a convolution in training, where cuDNN is as fast"
     numbers = [*weight.shape, *(number for each in motion for number in each)]
     if not all(isinstance(n, int) for n in numbers) or not all(map(example, x.shape)):
         return "it is empty, or its window is known only at run time"

@@ -34,7 +34,7 @@ LEFT_ALONE: dict[object, str] = {
 
 # Of a float32 product whose operands are copied: the multiply-adds for each element that is, at
 # full accuracy and with TF32, and the multiply-adds in all.
-LEAST_REUSE, LEAST_FLOAT32_WORK = (256, 1024), 2**29
+LEAST_REUSE, LEAST_FLOAT32_WORK = (256, 512), 2**29
 
 
 def is_product(node: Node) -> bool:

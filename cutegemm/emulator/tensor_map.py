@@ -22,7 +22,7 @@ MAX_RANK = 5
 _FIELDS = struct.Struct("<QI4II5IHx7s")
 _IM2COL_BOX = struct.Struct("<BHHH")
 _ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2)  # by the hardware's code for the type
-_IM2COL, _VERSION, _TF32 = 1, 2, 1 << 16
+_IM2COL, _TF32 = 1, 1 << 16
 
 
 class Walk(NamedTuple):
@@ -92,7 +92,7 @@ class TensorMap:
     def pack(self) -> bytes:
         rank, pad = len(self.extents), [0] * (MAX_RANK - len(self.extents))
         swizzle = (0, 32, 64, 128).index(self.swizzle)
-        flags = _VERSION | (rank - 1) << 4 | _ITEM_BYTES.index(self.item_bytes) << 7 | swizzle << 13
+        flags = (rank - 1) << 4 | _ITEM_BYTES.index(self.item_bytes) << 7 | swizzle << 13
         flags |= _TF32 * self.tf32 | _IM2COL * bool(self.walk)
         units = [stride // UNIT for stride in self.strides] + pad
         lows, tops = (unit % 2**32 for unit in units), _join([unit >> 32 for unit in units], 4)
@@ -114,7 +114,7 @@ class TensorMap:
         lows, tops, extents = fields[:4], _split(fields[4], 4, 4), fields[5:]
         rank, code, swizzle = (flags >> 4 & 7) + 1, flags >> 7 & 15, flags >> 13 & 3
         is_im2col, walk, sizes = flags & _IM2COL, None, box[:rank]
-        is_known = flags & 0x980E == _VERSION and rank <= MAX_RANK and code < len(_ITEM_BYTES)
+        is_known = not flags & 0x980C and rank <= MAX_RANK and code < len(_ITEM_BYTES)
         if not is_known or (rank < 3 if is_im2col else steps):
             return None
         if is_im2col:

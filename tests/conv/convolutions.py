@@ -75,6 +75,7 @@ LAYERS = {
     "1×1": Layer((2, 64, 5, 7), 32, (1, 1)),
     "1×1, strided": Layer((2, 64, 7, 7), 32, (1, 1), 2),
     "first layer": Layer((2, 3, 20, 21), 64, (7, 7), 2, 3),
+    "long lines": Layer((2, 3, 5, 201), 24, (3, 7), 2, 1),
     "patches": Layer((2, 3, 32, 48), 40, (16, 16), 16, layout="first"),
     "wide dilation": Layer((2, 24, 1, 700), 16, (1, 3), padding=(0, 300), dilation=(1, 300)),
     "long stride": Layer((1, 24, 21, 23), 8, (2, 2), 10, 1),

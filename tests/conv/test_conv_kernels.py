@@ -96,5 +96,4 @@ def test_the_driver_lays_out_an_im2col_map_as_we_do():
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     assert status == driver.CUresult.CUDA_SUCCESS
-    print(ctypes.string_at(made.getPtr(), 128).hex(" ", 4))
     assert TensorMap.unpack(ctypes.string_at(made.getPtr(), 128)) == expected

@@ -13,6 +13,7 @@ from cutegemm.kernels.parts.hardware import TMA_ALIGNMENT, DType, ceil_div
 from cutegemm.runtime.cache import Kernel, as_argument, load_kernel
 
 FEW_CHANNELS = PANEL // 4  # with these, most of each tap's panel would be zeros
+LONG_LINE = 96  # pixels, from which a line fills most of a tile
 
 
 class Source(NamedTuple):
@@ -86,13 +87,32 @@ def read_weight(weight: Tensor, folds: int) -> Source:
 
 def forward(rest: Problem, image: Image, weight: Image) -> Problem:
     """Give the operands to a problem that has the output and the terms: pixels × filters."""
-    dtype, filters = rest.a.dtype, weight.images.stride
+    dtype, filters, (images, height, width, channels) = rest.a.dtype, weight.images.stride, image
+    b = Operand("b", dtype, (filters, 1, 0, 0))
     if (pitch := image.pitch) is not None:
-        a, b = Operand("a", dtype, (pitch, 1, 0, 0)), Operand("b", dtype, (filters, 1, 0, 0))
-        return rest._replace(k=image.channels.extent, a=a, b=b)
-    b = Operand("b", dtype, (filters, 1, weight.width.stride, weight.height.stride))
-    a = Operand("a", dtype, (image.width.stride, 1, 0, 0))
-    return rest._replace(k=image.depth, a=a, b=b, image=image)
+        return rest._replace(k=channels.extent, a=Operand("a", dtype, (pitch, 1, 0, 0)), b=b)
+    if 0 < width.stride < channels.extent and image.is_plain and width.outputs >= LONG_LINE:
+        # Windows that overlap straddle L2's lines, which slows im2col mode far more than a tiled
+        # load. So each line of the output is a matrix of its own.
+        a = Operand("a", dtype, (width.stride, 1, height.stride, images.stride))
+        batch, (out, *loads) = (
+            (height.outputs, images.outputs),
+            (_by_line(x, image) for x in (rest.out, *rest.loads)),
+        )
+        sizes: dict[str, Any] = {"m": width.outputs, "k": channels.extent, "batch": batch}
+        return rest._replace(a=a, b=b, out=out, loads=tuple(loads), **sizes)
+    b = b._replace(strides=(filters, 1, weight.width.stride, weight.height.stride))
+    return rest._replace(
+        k=image.depth, a=Operand("a", dtype, (width.stride, 1, 0, 0)), b=b, image=image
+    )
+
+
+def _by_line(operand: Operand, image: Image) -> Operand:
+    pitch, column, *_ = operand.strides
+    line, (images, lines) = pitch * image.width.outputs, (x.outputs for x in image[:2])
+    return operand._replace(
+        strides=(pitch, column, line * (lines > 1), line * lines * (images > 1))
+    )
 
 
 def weight_gradient(image: Image, grad: Image, dtype: DType, filter_stride: int) -> Problem:

@@ -11,7 +11,8 @@ from cutegemm.kernels.parts.schedule import Divisor
 THREADS = 256
 PART = SWIZZLE_BYTES // 4  # elements of K: their high parts are followed by their low parts
 FLOAT_ROWS = THREADS // 4  # that a block copies, PART elements of each
-MOST_STACKING_BLOCKS = 4096  # several for each that the GPU holds; with more pixels they loop
+IN_FLIGHT = 4  # vectors that a thread of `Stack` gathers at once
+MOST_STACKING_BLOCKS = 2048  # several for each that the GPU holds; with more pixels they loop
 
 # A low part is stored times this, or that of a number under 2⁻¹¹⁴ would lose bits to underflow.
 # With much more, the sums of the small products could overflow before the result does.

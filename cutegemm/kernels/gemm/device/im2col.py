@@ -42,11 +42,11 @@ def describe_image(walk: Walk, address: Int64, panels: Panels, pixels: Int32 | i
     strides = [stride * ITEM_BYTES for stride in walk.strides]
     handle = encode(address, panels, list(walk.extents), strides, [panels.width, 1, 1, 1])
     start = Int64(llvm.ptrtoint(Int64.mlir_type, handle.get_ptr().ir_value()))
-    words = cute.make_tensor(cute.make_ptr(Int32, start, cutlass.AddressSpace.generic), 16)
+    words = cute.make_tensor(cute.make_ptr(Int32, start, cutlass.AddressSpace.generic), 32)
     words[2] |= 1  # the mode
     words[13] |= walk.steps[0] - 1 << 3 | walk.steps[1] - 1 << 6
     words[14] = sum((x & 0xFF) << 8 * i for i, x in enumerate((*walk.lowers, *walk.uppers)))
-    words[15] = Int32(pixels - 1)
+    words[15], words[16] = Int32(pixels - 1), Int32(pixels * panels.width * ITEM_BYTES)
     return TensorMap(handle, windowed=False)
 
 

@@ -73,6 +73,9 @@ GATED = _straight(
 
 GROUPED = GATED + _straight(KernelConfig(128, 192, stages=5), KernelConfig(256, 128, stages=4))
 
+# A layer of 64 filters is common, and would leave half of any large tile empty.
+CONVOLUTION = (*PLAIN, Choice(KernelConfig(256, 64, stages=5, pingpong=True)))
+
 # A step is two swizzles deep, and the accumulators are there three times over.
 SPLIT_FLOATS = _swapped(_few_rows(64, 16, stages=5)) + _straight(
     _solo(64, 32, stages=8, split="cluster"),
@@ -104,6 +107,8 @@ def list_for(signature: Signature, tuning: bool) -> tuple[Choice, ...]:
         return SPLIT_FLOATS[signature.gated :]
     if signature.gated or signature.groups:
         return GATED if signature.gated else GROUPED
+    if signature.sums_taps:
+        return CONVOLUTION
     if signature.reduces == "row":
         return SUMMING
     return PROMOTED if signature.promotes else LISTS["tuned" if tuning else "plain"]
