@@ -9,8 +9,18 @@ def note_folders(root: Path = ROOT) -> list[Path]:
     return sorted(path for path in root.glob("[0-9][0-9]-*") if any(path.glob("*.py")))
 
 
+def cute_folders(root: Path = ROOT) -> list[Path]:
+    """The notes whose kernel is in CuTe C++ and the DSL, and not in other languages."""
+    return [folder for folder in note_folders(root) if any(folder.glob("*.cu"))]
+
+
 def kernel_scripts(folder: Path) -> dict[str, Path]:
-    """The two scripts that launch a note's kernel. In note 00 that is the naive GEMM."""
+    """The scripts that launch a note's kernel, by language. In note 00 that is the naive GEMM.
+
+    A note with no `.cu` file has a GEMM in each of its languages, such as triton_gemm.py.
+    """
+    if not any(folder.glob("*.cu")):
+        return {path.stem.removesuffix("_gemm"): path for path in sorted(folder.glob("*_gemm.py"))}
     return scripts(folder, "naive_gemm" if (folder / "naive_gemm.py").is_file() else None)
 
 

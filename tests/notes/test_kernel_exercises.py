@@ -9,9 +9,9 @@ import textwrap
 import pytest
 
 from cutegemm.lab import gaps
-from cutegemm.lab.folders import note_folders
+from cutegemm.lab.folders import cute_folders
 
-_, *FOLDERS = note_folders()
+_, *FOLDERS = cute_folders()
 FIRST, WIDE, PIPELINE = FOLDERS[0], FOLDERS[3], FOLDERS[5]
 SUFFIXES = {"dsl": ".py", "cpp": ".cu"}
 GAP = re.compile(r"^( *)(?:lab\.todo\(\)  #|#error) Gap (\d): .*\n", re.MULTILINE)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 import os
 import re
 import sys
@@ -339,6 +340,37 @@ def test_the_ladder_stores_what_it_measured(small_ladder, tmp_path):
     assert re.search(r"\| 03 \| a < b \|.* 0.25x \| 0.25x \|", manual)
     assert manual.startswith("mine\n") and manual.endswith("mine too\n") and "old" not in manual
     assert "a &lt; b" in (tmp_path / "ladder.svg").read_text()
+
+
+def test_a_step_in_one_language_is_timed_with_the_others(small_ladder, monkeypatch, tmp_path):
+    monkeypatch.setattr(ladder, "OTHER_LANGUAGES", {"triton": {"Triton": "pytest"}})
+    steps = [
+        ladder.Step("08-a", "both", NOTE.spec(FULL), dict.fromkeys(("cpp", "dsl"), StandIn(right))),
+        ladder.Step("16-b", "one", NOTE.spec(FULL), {"triton": StandIn(right)}),
+    ]
+    ladder_results.write(ladder.measure(steps), tmp_path)
+    results = ladder_results.read(tmp_path)
+    assert results["software"]["Triton"] == pytest.__version__
+    assert re.search(r"\n\| 16 \| one \| [\d.]+ \| 0.25x \|\n", ladder_results.table(results))
+    chart = (tmp_path / "ladder.svg").read_text()
+    bars = [chart.count(colour) for _, colour in ladder_results.LANGUAGES.values()]
+    assert bars == [2, 2, 2, 0]  # with the legend's
+
+
+def test_the_ladder_reads_format_1(tmp_path):
+    time = {"seconds": 2e-4, "spread": 0.01}
+    step = {"note": "08-a", "label": "old", "cpp": time, "dsl": time}
+    old = {"format": 1, "gpu": "H200", "software": {}, "shape": [4096] * 3, "type": "bf16"}
+    (tmp_path / "ladder.json").write_text(json.dumps({**old, "cublas": time, "steps": [step]}))
+    assert "| 08 | old | 687 | 687 | 1.00x |" in ladder_results.table(ladder_results.read(tmp_path))
+
+
+def test_the_ladder_can_leave_a_language_out():
+    def languages(*without):
+        return [x for step in ladder.find_steps(without=without) for x in step.kernels]
+
+    assert languages()[-4:] == ["dsl", "triton", "triton", "cutile"]
+    assert languages("triton")[-2:] == ["dsl", "cutile"]
 
 
 def test_the_ladder_times_no_wrong_kernel(small_ladder):

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cutegemm.lab.cpp import build_jobs
-from cutegemm.lab.folders import ROOT, kernel_scripts, note_folders, scripts
+from cutegemm.lab.folders import ROOT, cute_folders, kernel_scripts, note_folders, scripts
 from cutegemm.lab.kernel import import_kernel
 from cutegemm.lab.options import parse_options
 from cutegemm.lab.script import supported
 from cutegemm.sass import TENSOR_CORE, read_machine_code
 
 FIRST = ROOT / "01-minimal-gemm"
-INTRO, *KERNEL_NOTES = note_folders()
+INTRO, *KERNEL_NOTES = cute_folders()
 PORTABLE_NOTES = [folder for folder in KERNEL_NOTES if folder.name < "07"]
 OTHER_ARCHITECTURES = ("sm_80", "sm_89", "sm_100", "sm_120")  # every script compiles for sm_90a
 LANGUAGES = pytest.mark.parametrize("language", ["cpp", "dsl"])
