@@ -203,4 +203,5 @@ def test_what_is_explained_is_what_triton_launches(persistent):
     call = kernel.plan(spec, spec.case.operands("cuda"), 1)
     launched = call.kernel[(call.blocks,)](*call.arguments, **call.options)
     torch.cuda.synchronize()
-    assert launched.asm["ptx"] == kernel.ptx(spec)
+    cubin = launched.metadata_group[f"{launched.name}.cubin"]
+    assert read_machine_code(cubin) == read_machine_code(kernel.binary(spec))
