@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from cutegemm.backend import products
 from cutegemm.backend.activations import find_activations
 from cutegemm.backend.batch_norms import find_batch_norm
 from cutegemm.backend.editor import Editor, erase_unused
 from cutegemm.backend.entries import arguments_of, layer_of
 from cutegemm.backend.nodes import aten, is_backward, is_contiguous, same_shape, source, value
-from cutegemm.backend.products import unusable
 from cutegemm.backend.report import GraphReport, Left
 from cutegemm.kernels.gemm.convolution import FEW_CHANNELS
 from cutegemm.kernels.gemm.image import VECTOR, Axis
@@ -66,7 +66,7 @@ def _refusal(node: Node, trains: bool, any_device: bool) -> str | None:
     axes = [each.along(Axis.plain(1, 0), n) for each, n in zip(window, taps, strict=True)]
     if weight.shape[1] > FEW_CHANNELS and not all(axis.suits_tma for axis in axes):
         return "its window is too large for TMA, so the input would be copied for each tap"
-    return None if any_device else unusable(x.device)
+    return None if any_device else products.unusable(x.device)
 
 
 def _fuse(node: Node) -> Node:

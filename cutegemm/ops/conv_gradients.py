@@ -52,7 +52,8 @@ def _phases(motion: Motion, taps: int) -> Iterator[Phases]:
 def input_gradient(
     conv: Convolve, grad: Tensor, weight: Tensor, window: Window, shape: Shape
 ) -> Tensor:
-    (images, channels, height, width), (down, across), taps = shape, window, weight.shape[2:]
+    (images, channels, height, width), (down, across) = shape, window
+    taps = [*map(int, weight.shape[2:])]
     if not weight.numel():
         return grad.new_zeros(shape)
     if down.step == across.step == 1:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -83,7 +84,7 @@ def parse_window(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) 
     elif padding == "valid":
         totals = [0 for _ in taps]
     elif padding == "same" and max(steps) == 1:
-        totals = [(n - 1) * each for n, each in zip(taps, dilations, strict=True)]
+        totals = [(operator.index(n) - 1) * each for n, each in zip(taps, dilations, strict=True)]
     else:
         raise ValueError(f'padding is "{padding}": pass numbers, "valid", or "same" with stride 1')
     sides = zip(steps, dilations, totals, strict=True)
@@ -93,6 +94,6 @@ def parse_window(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) 
 
 def _per_axis(name: str, value: Any, axes: int) -> list[int]:
     values = list(value) if isinstance(value, (tuple, list)) else [value]
-    if len(values) not in (1, axes) or not all(hasattr(x, "__index__") for x in values):
+    if len(values) not in (1, axes) or not all(isinstance(x, (int, numpy.integer)) for x in values):
         raise TypeError(f"{name} is {value!r}: pass an int, or a tuple of {axes}")
     return [operator.index(x) for x in values] * (axes // len(values))

@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 import torch
-from convolutions import LAYERS, Layer
 
 from cutegemm.bench.choices import runner
 from cutegemm.emulator.tensor_map import TensorMap, Walk
@@ -16,6 +15,7 @@ from cutegemm.ops.conv_gradients import WEIGHT_GRADIENT
 from cutegemm.runtime.cache import fetch_kernels
 from cutegemm.runtime.compiler import compile_kernels
 from cutegemm.runtime.local import local_device
+from tests.conv.convolutions import LAYERS, Layer
 
 SAMPLED = {("dilated", "forward"), ("strided", "weight_gradient"), ("first layer", "forward")}
 PASSES = ("forward", "weight_gradient")
