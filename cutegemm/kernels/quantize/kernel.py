@@ -63,9 +63,12 @@ def host_function(spec: QuantizeSpec) -> tuple[Callable, tuple]:
             **LAUNCH,
         )
 
+    return launch, (*(Int64(0) for _ in range(4)), geometry_types())
+
+
+def geometry_types() -> Geometry:
     triples = [tuple(Int64(0) for _ in range(3)) for _ in range(4)]
-    types = Geometry(triples[0], tuple(triples[1:]), Tiling._make(Int32(0) for _ in Tiling._fields))
-    return launch, (*(Int64(0) for _ in range(4)), types)
+    return Geometry(triples[0], tuple(triples[1:]), Tiling._make(Int32(0) for _ in Tiling._fields))
 
 
 @cute.kernel
@@ -204,12 +207,13 @@ class Share:
                         held[j, i] = at(x, dtype, start + j * strides[2])[0]
         return held
 
+    def store(self, values: Int64, held: cute.Tensor, i: int, factor: Float32) -> None:
+        self.store_chunk(values, narrow(self.spec, held[None, i], factor), i)
+
     @cute.jit
-    def store(
-        self, values: Int64, held: cute.Tensor, i: cutlass.Constexpr[int], factor: Float32
-    ) -> None:
+    def store_chunk(self, values: Int64, narrowed: cute.Tensor, i: cutlass.Constexpr[int]) -> None:
         """The values' rows are aligned whatever x's are, so only a row's end goes byte by byte."""
-        chunk = cute.recast_tensor(narrow(self.spec, held[None, i], factor), cutlass.Int8)
+        chunk = cute.recast_tensor(narrowed, cutlass.Int8)
         start = self.start((*self.geometry.strides[1][:2], 1), i)
         if self.inside(i, 0 if self.spec.aligned else CHUNK - 1):
             cute.autovec_copy(chunk, at(values, cutlass.Int8, start, CHUNK))
@@ -233,7 +237,12 @@ def offset(strides: tuple, batch: Int64, row: Int64, column: Int64) -> Int64:
 
 
 def peak_of(held: cute.Tensor) -> Int32:
-    words = cute.recast_tensor(held, Int32)
+    pair = pair_of_peaks(cute.recast_tensor(held, Int32))
+    return cutlass.max(pair >> 16, pair & 0xFFFF)
+
+
+def pair_of_peaks(words: cute.Tensor) -> Int32:
+    """Return the peak of the words' low halves and that of their high halves, in one word."""
     pair = words[0] & MAGNITUDES
     for i in range(1, cute.size(words)):
         pair = cute.arch.inline_ptx(
@@ -241,7 +250,7 @@ def peak_of(held: cute.Tensor) -> Int32:
             write_only_types=[Int32],
             read_only_args=[pair, words[i] & MAGNITUDES],
         )
-    return cutlass.max(pair >> 16, pair & 0xFFFF)
+    return pair
 
 
 def scale_for(spec: QuantizeSpec | RefreshSpec, peak: Int32) -> Float32:

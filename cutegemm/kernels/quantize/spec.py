@@ -38,6 +38,21 @@ class QuantizeSpec:
         return 8 if self.recipe == "128x128" else 4
 
 
+@dataclass(frozen=True)
+class TransposeSpec(QuantizeSpec):
+    """Quantises a matrix's transpose. Whatever the recipe, a tile is a square of SCALE_BLOCK."""
+
+    both: bool  # whether the matrix itself is quantised too
+
+    blocked = True
+    chunks = CHUNK
+
+    def host_function(self) -> tuple[Callable, tuple]:
+        from cutegemm.kernels.quantize.transpose import host_function
+
+        return host_function(self)
+
+
 class Tiling(NamedTuple):
     """A block of `lanes` × `levels` threads takes one tile of a (batch, rows, K) tensor."""
 
@@ -63,7 +78,7 @@ class Tiling(NamedTuple):
             (levels * spec.chunks, SCALE_BLOCK) if spec.blocked else (levels, lanes * held)
         )
         down, columns = ceil_div(rows, height), ceil_div(k, width)
-        across, parts = (1, columns) if spec.recipe == "row" else (columns, 1)
+        across, parts = (1, columns) if spec.recipe == "row" and not spec.blocked else (columns, 1)
         return Tiling(lanes, levels, across, down, batch * down * across, parts)
 
 
