@@ -15,6 +15,7 @@ from cutegemm.backend.ahead import Ahead, first_hopper, sketch_calls
 from cutegemm.backend.attention import take_attention
 from cutegemm.backend.checkpoints import drop_unsaved_outputs
 from cutegemm.backend.entries import listing
+from cutegemm.backend.fp8_training import Fp8Training, drop_unread_copies
 from cutegemm.backend.fusion import fuse
 from cutegemm.backend.layer_norms import take_layer_norms
 from cutegemm.backend.loss import take_losses
@@ -76,8 +77,13 @@ class _Steps(CustomGraphPass):
         for users_pass in own if isinstance(own, Sequence) else [own]:
             users_pass(graph)
         self._record("captured", graph)
-        quantizes = self._options.quantize is not None
-        fuse(graph, self._report, any_device=self._options.dry_run, will_quantize=quantizes)
+        options, fp8, first = self._options, None, len(self._report.fused)
+        if options.fp8_training:
+            fp8 = Fp8Training(options.fp8_training, options.unquantized, options.dry_run)
+            fp8.convert(graph)
+        fuse(graph, self._report, any_device=options.dry_run, will_quantize=bool(options.quantize))
+        if fp8:
+            fp8.add_to(self._report, first)
         self._record("fused", graph)
         self._calls |= sketch_calls(graph)
 
@@ -89,6 +95,8 @@ class _Steps(CustomGraphPass):
         """Compile an inference graph, or one half of a training graph."""
         compile_inner: Callable = _skip if self._options.dry_run else compile_fx_inner
         drop_unsaved_outputs(module.graph)
+        if drop_unread_copies(module.graph):
+            self._calls |= sketch_calls(module.graph)
         module.recompile()
         dtype = self._options.quantize
         is_wanted = self._report.fused and not settings.get("is_backward")

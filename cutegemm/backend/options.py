@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
+from cutegemm.ops.fp8_linear import UNQUANTIZED, check_patterns, check_scaling
 from cutegemm.torch_private import InductorWrapper, inductor_config, list_inductor_options
 
 QUANTIZED_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-OWN = ("quantize", "unquantized", "dry_run")
-# Eight bits cost a language model's logits far more than all its other layers together.
-UNQUANTIZED = ("*lm_head",)
+OWN = ("quantize", "fp8_training", "unquantized", "dry_run")
 
 
 class Options:
@@ -21,11 +20,15 @@ class Options:
         if quantize not in (None, *QUANTIZED_TYPES):
             raise ValueError(f'The option "quantize" is {quantize!r}: pass "fp8", "int8" or None')
         self.quantize = QUANTIZED_TYPES.get(quantize)
-        self.unquantized = names = rest.pop("unquantized", UNQUANTIZED)  # patterns, for layers
-        if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
-            raise TypeError(
-                f'The option "unquantized" is {names!r}: pass a list of names, as in ["*lm_head"]'
+        self.fp8_training = rest.pop("fp8_training", None)
+        check_scaling('The option "fp8_training"', self.fp8_training)
+        if self.quantize and self.fp8_training:
+            raise ValueError(
+                'The options "quantize" and "fp8_training" are both given: pass the first for '
+                "inference, or the second to train"
             )
+        self.unquantized = rest.pop("unquantized", UNQUANTIZED)  # patterns, for layers
+        check_patterns('The option "unquantized"', self.unquantized)
         if not isinstance(self.dry_run, bool):
             raise TypeError(f'The option "dry_run" is {self.dry_run!r}: pass True or False')
         known = [*OWN, *list_inductor_options()] if rest else []

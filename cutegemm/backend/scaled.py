@@ -43,13 +43,21 @@ def _is_served(product: Node) -> bool:
 
 def _fuse(product: Node) -> tuple[Node, str]:
     arguments = _arguments(product)
-    epilogue = match_epilogue(product, arguments.get("bias"))
+    operands = [arguments[name] for name in PARAMETERS[:4]]
+    fast_accum = bool(arguments.get(PARAMETERS[-1]))
+    return fuse_with_epilogue(product, operands, arguments.get("bias"), fast_accum)
+
+
+def fuse_with_epilogue(
+    product: Node, operands: list[Node], bias: Node | None = None, fast_accum: bool = False
+) -> tuple[Node, str]:
+    """Replace a product, and what follows it, by a call on these values and scales."""
+    epilogue = match_epilogue(product, bias)
     if (activation := epilogue.activation) and activation.is_differentiated():
         epilogue.note = f"{activation.name} is not fused: its gradient needs the product"
         activation = None
     editor = Editor(product, place=epilogue.total)
     result = activation.result if activation else epilogue.total
-    operands = (arguments[name] for name in PARAMETERS[:4])
-    rest = activation and activation.name, value(result).dtype, bool(arguments.get(PARAMETERS[-1]))
+    rest = activation and activation.name, value(result).dtype, fast_accum
     fields = *operands, *epilogue.addends(editor), *rest
     return editor.fuse(torch.ops.cutegemm.scaled_gemm.default, fields, result), epilogue.note

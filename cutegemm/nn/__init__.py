@@ -1,27 +1,39 @@
 """Swap a model's linear layers for ones that multiply with cutegemm, and back.
 
-A swap changes a layer's class and nothing else. It stays the same object, with the same
-parameters, hooks and attributes, so all that refers to it or to them still holds.
+A swap changes a layer's class, and for FP8 sets one attribute. It stays the same object, with the
+same parameters and hooks, so all that refers to it or to them still holds.
 """
 
 import functools
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cutegemm.ops.fp8_linear import (
+    UNQUANTIZED,
+    check_patterns,
+    check_scaling,
+    fp8_linear,
+    reason_for_16_bits,
+)
 from cutegemm.ops.gemm import linear
 from cutegemm.ops.product import INPUT_DTYPES
 from cutegemm.ops.splits import is_sharded
 
 
 class CutegemmLinear(nn.Linear):
+    fp8_training: str | None = None
+
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(self, CutegemmLinear):  # it was restored, but a hook kept this method
             return type(self).forward(self, input)
+        if self.fp8_training:
+            return fp8_linear(input, self.weight, self.bias, self.fp8_training)
         return linear(input, self.weight, self.bias)
 
 
@@ -31,22 +43,34 @@ class SwapReport:
 
     swapped: tuple[str, ...]
     left: dict[str, str]
+    not_in_fp8: dict[str, str] = field(default_factory=dict)  # swapped, despite `fp8_training`
 
     def __str__(self) -> str:
         total = len(self.swapped) + len(self.left)
         lines = [f"{len(self.swapped)} of {total} linear layers use cutegemm"]
         lines += [f"  left {name or 'the model'}: {why}" for name, why in self.left.items()]
+        lines += [
+            f"  {x or 'the model'} is not in FP8: {why}" for x, why in self.not_in_fp8.items()
+        ]
         return "\n".join(lines)
 
 
-def swap_linears(model: nn.Module) -> SwapReport:
+def swap_linears(
+    model: nn.Module, *, fp8_training: str | None = None, unquantized: Sequence[str] = UNQUANTIZED
+) -> SwapReport:
     """Make every `nn.Linear`, and every `Conv1D` of transformers, multiply with cutegemm, in place.
 
     Parameters, `state_dict` keys, tied weights and hooks stay as they are. A swapped layer has to
     run in float16 or bfloat16, or under autocast. `restore_linears` undoes it. Either may come
     before or after `fully_shard` and `parallelize_module`.
+
+    Args:
+        fp8_training: "row" or "block", to run each layer's three products in FP8 with such scales.
+        unquantized: Shell-style patterns of the names of layers that then stay in 16 bits.
     """
     _check_model(model)
+    check_scaling("fp8_training", fp8_training)
+    check_patterns("unquantized", unquantized)
     classes = _replacements()
     layers = {name: m for name, m in model.named_modules() if issubclass(type(m), tuple(classes))}
     # Among 16-bit layers a float32 one is so on purpose. A float32 model is meant for autocast.
@@ -61,7 +85,15 @@ def swap_linears(model: nn.Module) -> SwapReport:
         else:
             _change_class(layer, classes[_own_class(layer)])
             swapped.append(name)
-    return SwapReport(tuple(swapped), left)
+    not_in_fp8 = {}
+    for name in swapped:
+        layer, weight = layers[name], layers[name].weight
+        vars(layer).pop("fp8_training", None)
+        if fp8_training and (reason := reason_for_16_bits(name, weight.shape, unquantized)):
+            not_in_fp8[name] = reason
+        elif fp8_training:
+            vars(layer)["fp8_training"] = fp8_training
+    return SwapReport(tuple(swapped), left, not_in_fp8)
 
 
 def restore_linears(model: nn.Module) -> int:
@@ -70,6 +102,7 @@ def restore_linears(model: nn.Module) -> int:
     originals = {ours: theirs for theirs, ours in _replacements().items()}
     layers = [layer for layer in model.modules() if _own_class(layer) in originals]
     for layer in layers:
+        vars(layer).pop("fp8_training", None)
         _change_class(layer, originals[_own_class(layer)])
     return len(layers)
 

@@ -9,6 +9,9 @@ INDUCTOR = "inductor"
 AUTOTUNED = "max-autotune"
 OURS = "cutegemm"
 OURS_FP8 = "cutegemm-fp8"
+FP8_ROWS, FP8_BLOCKS = "cutegemm-fp8-row", "cutegemm-fp8-block"
+FP8_TRAINING = {FP8_ROWS: "row", FP8_BLOCKS: "block"}  # the backend's option for each
+IN_FP8 = (OURS_FP8, *FP8_TRAINING)
 FLOAT32 = "float32"  # the reference, which is never timed
 
 
