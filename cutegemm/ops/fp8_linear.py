@@ -99,10 +99,12 @@ class Fp8Linear(Product):
             rows = rows.contiguous()
         x, saved = _quantize(rows, recipe, True, self.saves)
         w = quantize_matrix(self.weight, weight_recipe)
-        shape, bias = (*self.x.shape[:-1], len(self.weight)), self.bias
+        # A view of the product would do, but autograd would not let it be written in place.
+        result, bias = self.outputs()[0].empty(self.x), self.bias
         if bias is not None and bias.dim() > 1:
-            bias = as_rows(bias.expand(shape))
-        return [_multiply(x, w, self.x.dtype, bias).view(shape), *saved]
+            bias = as_rows(bias.expand(result.shape))
+        _multiply(x, w, result.dtype, bias=bias, out=as_rows(result))
+        return [result, *saved]
 
     def plan(self, device: Device, choice: Any = None) -> Plan:
         """Plan the forward product."""
@@ -170,9 +172,9 @@ def _quantize(x: Tensor, recipe: str, itself: bool, transpose: bool) -> tuple[Qu
     )
 
 
-def _multiply(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """Compute `a @ b.T + bias`."""
-    return scaled_gemm(a[0], b[0].T, a[1], b[1].T, bias=bias, out_dtype=dtype)
+def _multiply(a: Quantized, b: Quantized, dtype: torch.dtype, **rest: Any) -> Tensor:
+    """Compute `a @ b.T`."""
+    return scaled_gemm(a[0], b[0].T, a[1], b[1].T, out_dtype=dtype, **rest)
 
 
 FP8_LINEAR = define(Fp8Linear)

@@ -272,3 +272,19 @@ def test_bad_settings_are_refused_before_anything_changes():
     ]:
         with pytest.raises(Exception, match=words):
             compiled(F.relu, options=options)(randn(2))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_swapped_layers_result_may_be_written_in_place(autocast):
+    layer, x = in_fp8(nn.Linear(K, N).bfloat16(), "swapped"), randn(2, 8, K)
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        found, expected = (step(nn.Sequential(layer, nn.ReLU(each)), x) for each in (True, False))
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_swapped_layer_can_be_quantised_for_serving():
+    layer, x = nn.Linear(K, N).bfloat16(), randn(8, K)
+    models = [nn.Sequential(each) for each in (layer, in_fp8(copy.deepcopy(layer), "swapped"))]
+    for model in models:
+        cutegemm.quantize_weights(model, "int8")
+    assert torch.equal(models[0](x), models[1](x))
