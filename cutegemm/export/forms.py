@@ -171,6 +171,7 @@ _NORM = "a norm with an 8-bit out_dtype", _IN_16_BITS
 REFUSED = {
     "scaled_gemm": ("scaled_gemm", _IN_16_BITS),
     "quantize": ("quantize", _IN_16_BITS),
+    "fp8_linear": ("a layer that trains in FP8", "call restore_linears first"),
     "quantized_norm": _NORM,
     "quantized_add_norm": _NORM,
     "packed_linear": ("a QuantizedWeight", _IN_16_BITS),

@@ -82,5 +82,5 @@ class CpuTrainer(Trainer):
     def train(self, course, contender):
         with kernels_on_the_cpu() as log:
             losses = super().train(course, contender)
-        assert bool(log) == (contender == OURS)
+        assert bool(log) == contender.startswith(OURS)
         return losses

@@ -10,7 +10,7 @@ from cutegemm.bench.models.course import measure_curves
 from cutegemm.bench.models.kernels import CUBLAS, OUR_GEMM
 from cutegemm.bench.models.race import Race
 from cutegemm.bench.models.worker import Failure, Worker
-from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, INDUCTOR, OURS, OURS_FP8
+from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FP8_ROWS, INDUCTOR, OURS, OURS_FP8
 from tests.models.stand_ins import TINY, TINY_COURSE, CpuEntrant, CpuTrainer
 
 
@@ -59,6 +59,21 @@ def test_the_backend_passes_the_checks_with_references_for_kernels():
     assert [outcome.failure for outcome in row.outcomes.values()] == [None] * 3
     assert all(outcome.seconds and outcome.kernels for outcome in row.outcomes.values())
     assert row.outcomes[OURS_FP8].errors["output"] > 1.5 * row.outcomes[OURS].errors["output"]
+
+
+@pytest.mark.sweep
+def test_training_in_fp8_errs_as_its_imitation_does():
+    config = {
+        **TINY["llama"].config,
+        "hidden_size": 256,
+        "num_key_value_heads": 4,
+        "vocab_size": 256,
+    }
+    fields = {"config": config, "cases": TINY["gpt2"].cases, "contenders": (EAGER, FP8_ROWS)}
+    workload = dataclasses.replace(TINY["llama"], family="trained llama", **fields)
+    (row,) = run(Race(workload, CpuEntrant))
+    assert row.outcomes[FP8_ROWS].failure is None
+    assert summary.error_ratio(row.outcomes[FP8_ROWS]) > 0.8
 
 
 @pytest.mark.sweep

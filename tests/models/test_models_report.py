@@ -100,6 +100,8 @@ def test_the_launches_of_one_gemm_are_told_apart_by_their_order():
 )
 def test_every_window_of_the_curve_counts(gap, steps, follows):
     assert summary.we_failed(Results({}, {}, curves(gap, steps))) != follows
+    in_fp8 = curves(0) | {"cutegemm-fp8-row": curves(5 * gap, steps)[OURS]}
+    assert summary.we_failed(Results({}, {}, in_fp8)) != follows
 
 
 def test_only_our_own_failure_is_one():
@@ -154,7 +156,7 @@ def test_another_file_is_refused(stored, capsys, change, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("gpt3", "choose from gpt2, llama, llama-train, bert, curve"),
+        ("gpt3", "choose from gpt2, llama, llama-train, bert, llama-fp8-row"),
         ("--rounds 0", "at least 1"),
         ("--json run.json", "exists"),
         ("--show run.json --json other.json", "--show measures nothing"),

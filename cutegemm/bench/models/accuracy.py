@@ -36,11 +36,11 @@ def imitate_fp8(model: nn.Module) -> None:
     """Round the operands of every linear layer to e4m3, with a scale for each row, for good."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
-            layer.weight.data = _round_rows(layer.weight.data)
-            layer.register_forward_pre_hook(lambda _, inputs: _round_rows(inputs[0]))
+            layer.weight.data = round_rows(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0]))
 
 
-def _round_rows(x: Tensor) -> Tensor:
+def round_rows(x: Tensor) -> Tensor:
     fp8 = torch.float8_e4m3fn
     scales = x.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / torch.finfo(fp8).max
     return ((x / scales).to(fp8).float() * scales).to(x.dtype)

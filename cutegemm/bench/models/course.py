@@ -9,7 +9,7 @@ from cutegemm.bench.models.compilers import compiler
 from cutegemm.bench.models.networks import Gpt2
 from cutegemm.bench.models.results import Curve
 from cutegemm.bench.models.worker import Failure, Worker
-from cutegemm.bench.models.workloads import EAGER, FLOAT32, OURS, Course
+from cutegemm.bench.models.workloads import EAGER, FLOAT32, FP8_TRAINING, OURS, Course
 
 LEARNING_RATE = 5e-4
 WARM_UP_STEPS = 20
@@ -38,15 +38,15 @@ class Trainer:
 
 
 def measure_curves(course: Course, trainer: type[Trainer] = Trainer) -> dict[str, Curve]:
-    plain, ours = Worker(trainer), Worker(trainer)
-    workers = {FLOAT32: plain, EAGER: plain, OURS: ours}
+    workers = dict.fromkeys((FLOAT32, EAGER), Worker(trainer))
+    workers |= {name: Worker(trainer) for name in (OURS, *FP8_TRAINING)}
     try:
         for name, worker in workers.items():
             worker.ask("train", course, name)
         return {name: _curve(worker.answer()) for name, worker in workers.items()}
     finally:
-        plain.close()
-        ours.close()
+        for worker in set(workers.values()):
+            worker.close()
 
 
 def _curve(answer: list[float] | Failure) -> Curve:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from cutegemm.bench.models.accuracy import imitate_fp8
 from cutegemm.bench.models.compilers import compiler
+from cutegemm.bench.models.imitation import imitate_fp8_training
 from cutegemm.bench.models.kernels import Launch
 from cutegemm.bench.models.networks import NETWORKS, Network
 from cutegemm.bench.models.replay import Replay
-from cutegemm.bench.models.workloads import EAGER, FLOAT32, OURS_FP8, Case, Workload
+from cutegemm.bench.models.workloads import EAGER, FLOAT32, IN_FP8, Case, Workload
 
 IMITATED_FP8 = "imitated-fp8"
 
@@ -33,7 +34,7 @@ class Entrant:
     def compute_references(self) -> None:
         """Store every case's results in float32 and, where FP8 competes, with its rounding."""
         self._store_reference(FLOAT32, torch.float32)
-        if OURS_FP8 in self._workload.contenders:
+        if any(name in IN_FP8 for name in self._workload.contenders):
             self._store_reference(IMITATED_FP8, torch.bfloat16)
 
     def prepare(self, case: Case) -> tuple[float, int | None]:
@@ -66,7 +67,7 @@ class Entrant:
         if network.trains:  # float32 activations would take more memory than any contender's
             network.model.gradient_checkpointing_enable()
         if name == IMITATED_FP8:
-            imitate_fp8(network.model)
+            (imitate_fp8_training if network.trains else imitate_fp8)(network.model)
         for case in self._workload.cases:
             self._store(name, case, network.step(case)())
 

@@ -19,7 +19,7 @@ from cutegemm.bench.models.entrant import IMITATED_FP8, Entrant, results_file
 from cutegemm.bench.models.kernels import tally
 from cutegemm.bench.models.results import Outcome, Row
 from cutegemm.bench.models.worker import Failure, Worker
-from cutegemm.bench.models.workloads import EAGER, FLOAT32, OURS_FP8, Case, Workload
+from cutegemm.bench.models.workloads import EAGER, FLOAT32, IN_FP8, Case, Workload
 from cutegemm.bench.timer import summarise_rounds
 
 PROFILED_STEPS = 5
@@ -107,7 +107,7 @@ class Race:
 
     def _judge(self, case: Case, name: str, outcome: Outcome) -> None:
         errors = self._errors(case, name)
-        if name == OURS_FP8:
+        if name in IN_FP8:
             yardstick = self._errors(case, IMITATED_FP8)
         else:
             yardstick = self._outcomes[case][EAGER].errors or errors  # eager is judged first

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from cutegemm.bench.models.results import Curve, Outcome, Results, Row
-from cutegemm.bench.models.workloads import EAGER, OURS, OURS_FP8
+from cutegemm.bench.models.workloads import EAGER, FP8_TRAINING, IN_FP8, OURS
 
 WINDOW = 10  # steps whose losses are averaged
-ALLOWED_GAP = 0.002
+ALLOWED_GAPS = {OURS: 0.002, **dict.fromkeys(FP8_TRAINING, 0.01)}
 
 
 def speedup(row: Row, contender: str, over: str) -> float | None:
@@ -39,17 +39,22 @@ def gap_from_eager(curves: Mapping[str, Curve], contender: str) -> float | None:
     return max(abs(found / expected - 1) for found, expected in pairs)
 
 
-def follows_eager(curves: Mapping[str, Curve]) -> bool:
-    gap = gap_from_eager(curves, OURS)
-    return gap is not None and gap <= ALLOWED_GAP and not curves[OURS].failure
+def follows_eager(curves: Mapping[str, Curve], name: str = OURS) -> bool:
+    gap = gap_from_eager(curves, name)
+    return gap is not None and gap <= ALLOWED_GAPS[name] and not curves[name].failure
+
+
+def judged(curves: Mapping[str, Curve]) -> list[str]:
+    """Name the contenders that have to follow eager. A stored run may have no curve in FP8."""
+    return [name for name in ALLOWED_GAPS if name in curves or (curves and name == OURS)]
 
 
 def we_failed(results: Results) -> bool:
     """A peer's failure does not count, and neither does being slower."""
-    return bool(results.curves and not follows_eager(results.curves)) or any(
+    return not all(follows_eager(results.curves, x) for x in judged(results.curves)) or any(
         outcome.failure
         for rows in results.models.values()
         for row in rows
         for name, outcome in row.outcomes.items()
-        if name in (OURS, OURS_FP8)
+        if name in (OURS, *IN_FP8)
     )

@@ -9,7 +9,7 @@ from rich.text import Text
 from cutegemm.bench.models import summary
 from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, KINDS, OTHER, TRITON_GEMM
 from cutegemm.bench.models.results import Curve, Outcome, Row
-from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, INDUCTOR, OURS, OURS_FP8
+from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, IN_FP8, INDUCTOR, OURS
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 
 FIRST_LAUNCHES = 8  # of a GEMM: two layers' worth, in a transformer
@@ -33,7 +33,7 @@ def model_report(name: str, rows: Sequence[Row], kernels: bool = False) -> Itera
                 yield Text(f"{contender} failed on {name}, {row.case}: {outcome.failure}", "red")
             if kernels and outcome.kernels:
                 yield _kernel_table(f"{name}, {row.case}: {contender}", outcome)
-            elif contender in (OURS, OURS_FP8):
+            elif contender in (OURS, *IN_FP8):
                 for kernel in outcome.kernels or ():
                     if kernel.kind == CUBLAS:
                         left = f"{kernel.launches} × {kernel.name}, {_ms(kernel.seconds)} ms"
@@ -50,15 +50,16 @@ def curve_report(curves: Mapping[str, Curve]) -> Iterator[Table | Text]:
     for name, curve in curves.items():
         if curve.failure:
             yield Text(f"{name} failed on the curve: {curve.failure}", "red")
-    ours, exact = (
-        number_cell(summary.gap_from_eager(curves, name), ".2%") for name in (OURS, FLOAT32)
-    )
-    follows = summary.follows_eager(curves)
-    yield Text(
-        f"{OURS} {'follows' if follows else 'does not follow'} eager's curve: the largest gap is "
-        f"{ours}, and {summary.ALLOWED_GAP:.1%} is allowed. Float32's is {exact}.",
-        "" if follows else "red",
-    )
+    for name in summary.judged(curves):
+        ours, exact = (
+            number_cell(summary.gap_from_eager(curves, each), ".2%") for each in (name, FLOAT32)
+        )
+        follows = summary.follows_eager(curves, name)
+        yield Text(
+            f"{name} {'follows' if follows else 'does not follow'} eager's curve: the largest gap "
+            f"is {ours}, and {summary.ALLOWED_GAPS[name]:.1%} is allowed. Float32's is {exact}.",
+            "" if follows else "red",
+        )
 
 
 def _ms(seconds: float | None) -> str:

@@ -1,7 +1,7 @@
 """The models, the shapes that each runs on, and who competes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 EAGER = "eager"
@@ -75,6 +75,12 @@ WORKLOADS = {
     "bert": Workload(
         "bert", {}, tuple(Case(f"16 × {n}", 16, n) for n in (128, 119, 100, 81, 62, 43, 24, 5))
     ),
+}
+
+# A workload for each recipe, since an H100 has no room for a fourth copy of the model.
+WORKLOADS |= {
+    f"llama-fp8-{scaling}": replace(WORKLOADS["llama-train"], contenders=(EAGER, INDUCTOR, name))
+    for name, scaling in FP8_TRAINING.items()
 }
 
 CURVE = "curve"
