@@ -9,6 +9,7 @@ from cutegemm.nn import restore_linears, swap_linears
 from cutegemm.ops.attention import attention, warm_up_attention
 from cutegemm.ops.conv import conv1d, conv2d
 from cutegemm.ops.cross_entropy import linear_cross_entropy
+from cutegemm.ops.experts import experts
 from cutegemm.ops.gated_linear import gated_linear
 from cutegemm.ops.gemm import gemm, linear
 from cutegemm.ops.grouped_gemm import grouped_gemm
@@ -30,6 +31,7 @@ __all__ = [
     "compile_report",
     "conv1d",
     "conv2d",
+    "experts",
     "gated_linear",
     "gemm",
     "grouped_gemm",

@@ -1,4 +1,4 @@
-"""Importing this module makes `attn_implementation="cutegemm"` known to transformers.
+"""Importing this module makes "cutegemm" an `attn_implementation` and an `experts_implementation`.
 
 It also has `quantized_config`, for loading quantised checkpoints.
 
@@ -11,16 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations import moe
 
 from cutegemm.generation import compile_generate as compile_generate
 from cutegemm.ops.attention import attention
+from cutegemm.ops.experts import experts
+from cutegemm.ops.product import INPUT_DTYPES
 from cutegemm.quantized.pretrained import quantized_config
 
-__all__ = ["attention_forward", "quantized_config"]
+__all__ = ["attention_forward", "experts_forward", "quantized_config"]
 
 NAME = "cutegemm"
 # What some models pass for an implementation to apply, and attention has no argument for.
 REFUSED = ("indices", "block_indices", "head_mask")
+ACTIVATIONS = {  # by the names of their modules' classes
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("GELU", "GELUActivation"), "gelu"),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh"),
+    "ReLU": "relu",
+}
 
 
 def attention_forward(
@@ -74,5 +83,26 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
 
 
+def experts_forward(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """Run a layer of experts. One with biases or a gate of its own goes to "grouped_mm"."""
+    activation = ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__)
+    is_usual = (
+        activation is not None
+        and getattr(module.act_fn, "approximate", "none") == "none"
+        and type(module)._apply_gate is moe._default_apply_gate
+        and getattr(module, "has_gate", True)
+        and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+        and (module.down_proj.dtype in INPUT_DTYPES or torch.is_autocast_enabled(x.device.type))
+    )
+    if not is_usual or activation is None:
+        return moe.grouped_mm_experts_forward(module, x, indices, weights)
+    gate_up, down = module.gate_up_proj, module.down_proj
+    if module.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    result = experts(x.to(down.dtype), gate_up, down, indices, weights, activation=activation)
+    return result.to(x.dtype)
+
+
+moe.ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

@@ -8,16 +8,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from cutegemm.backend.nodes import is_view, source, value
+from cutegemm.backend.nodes import family, is_view, source, value
 
 POLICY, REGION = "recompute", "ac_graph_id"  # keys of `Node.meta`
 RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-
-ops = torch.ops.cutegemm
-WITHOUT_SAVING = {
-    ops.gemm_keeping.default: ops.gemm.default,
-    ops.gated_linear_keeping.default: ops.gated_linear.default,
-}
+KEEPING = [f"{x}{name}_keeping" for x in ("", "adapted_") for name in ("gemm", "gated_linear")]
 
 
 def is_recomputed(node: Node) -> bool:
@@ -48,8 +43,10 @@ def may_join(product: Node, last: Node, saves_both: bool = False) -> bool:
 def drop_unsaved_outputs(graph: Graph) -> None:
     """After partitioning: a call that will be recomputed need not store its pre-activation yet."""
     for call in list(graph.nodes):
-        if call.target in WITHOUT_SAVING and [user.args[1] for user in call.users] == [0]:
+        name = getattr(family(call), "__name__", "")
+        if name in KEEPING and [user.args[1] for user in call.users] == [0]:
+            plain = getattr(torch.ops.cutegemm, name.removesuffix("_keeping")).default
             (result,) = call.users
-            call.target, call.meta["val"] = WITHOUT_SAVING[call.target], value(result)
+            call.target, call.meta["val"] = plain, value(result)
             result.replace_all_uses_with(call)
             graph.erase_node(result)

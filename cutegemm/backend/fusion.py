@@ -8,11 +8,13 @@ too. torch's partitioner then decides what to save, as it does for any other gra
 import torch
 from torch.fx import Graph, Node
 
+from cutegemm.backend.adapters import join_adapters, take_apart
 from cutegemm.backend.chains import fuse_chain
 from cutegemm.backend.convolutions import fuse_convolutions
 from cutegemm.backend.entries import describe_call, describe_left, layer_of
 from cutegemm.backend.epilogue import fuse_layer_scale, match_epilogue
 from cutegemm.backend.gating import find_gated_pairs
+from cutegemm.backend.grouped import fuse_grouped
 from cutegemm.backend.layer_norms import fuse_residual_gradients
 from cutegemm.backend.nodes import mark_backward, source, value
 from cutegemm.backend.norms import fuse_rms_norms
@@ -23,6 +25,7 @@ from cutegemm.backend.products import is_product, normalise, refusal
 from cutegemm.backend.report import GraphReport
 from cutegemm.backend.scaled import fuse_scaled
 from cutegemm.backend.tables import store_tables
+from cutegemm.backend.thin import IN_THIRDS
 from cutegemm.torch_private import is_erased, sort_topologically
 
 # Keys of a call's `Node.meta`: its entry in the report, and the second layer of a gated pair.
@@ -41,6 +44,9 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
     normalise(graph, any_device)
     finished = fuse_packed(graph, any_device) | fuse_scaled(graph, any_device)
     finished |= fuse_convolutions(graph, report, any_device)
+    finished |= fuse_grouped(graph, any_device)
+    if not will_quantize:
+        join_adapters(graph, any_device)
     products = []
     for product in filter(is_product, graph.nodes):
         if reason := refusal(product, any_device, will_quantize):
@@ -76,11 +82,15 @@ def fuse(graph: Graph, report: GraphReport, *, any_device: bool, will_quantize: 
                 sort_topologically(graph)
         fuse_rms_norms(graph)
         fuse_residual_gradients(graph)
+        notes = {take_apart(call): note for call, note in notes.items()}
     store_tables(graph)
     sort_topologically(graph)
 
     pad_shared_operands(sorted(notes))
     notes |= finished | {x: "" for x in graph.nodes if str(x.target).startswith(OTHER_CALLS)}
+    notes |= {
+        x: "its float32 operand is in three parts" for x in graph.nodes if IN_THIRDS in x.meta
+    }
     for call in sorted(notes):
         call.meta[ENTRY] = describe_call(call, notes[call])
         report.fused.append(call.meta[ENTRY])

@@ -29,7 +29,7 @@ LEFT_ALONE: dict[object, str] = {
     aten.baddbmm: BATCHED,
     scaled_mm: "it is not on Hopper, or has block scales, a scaled result or one of 8 bits",
     int_mm: "already quantised: call cutegemm.scaled_gemm for it",
-    grouped_mm: "a grouped product: call cutegemm.grouped_gemm for it",
+    grouped_mm: "it is not on Hopper, not in 16 bits, or has a bias or padded rows",
 }
 
 # Of a float32 product whose operands are copied: the multiply-adds for each element that is, at

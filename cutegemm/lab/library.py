@@ -13,9 +13,7 @@ from cutegemm.kernels.attention.plan import Plans
 from cutegemm.kernels.gemm.plan import Plan
 from cutegemm.ops.attention_call import AttentionCall
 from cutegemm.ops.operator import Launch, Operator
-from cutegemm.ops.packed_linear import Unpack
 from cutegemm.ops.product import Product
-from cutegemm.ops.token_losses import TokenLosses
 from cutegemm.runtime.compiler import ENTRY, Binaries
 from cutegemm.runtime.device import H100_SXM, MAX_CLUSTER, Device
 
@@ -65,7 +63,7 @@ def emulate_attention(
     )
 
 
-def emulate_plain(call: TokenLosses | Unpack, binaries: Binaries) -> tuple[list[Tensor], list[Run]]:
+def emulate_plain(call: Any, binaries: Binaries) -> tuple[list[Tensor], list[Run]]:
     """As `emulate_product`, for a call that has one kernel whatever the GPU."""
     plan: Any = call.plan(H100_SXM)
     return _emulate(call, [binaries], lambda kernels: call.launcher(plan, *kernels))

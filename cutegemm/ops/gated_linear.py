@@ -25,7 +25,7 @@ from cutegemm.ops.encoded import Encoded
 from cutegemm.ops.gemm import gemm
 from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
 from cutegemm.ops.operator import Output
-from cutegemm.ops.product import DTYPES, Product, activation_terms, wide
+from cutegemm.ops.product import Product, activation_terms, wide
 from cutegemm.ops.splits import PARTIAL, Split, summed
 from cutegemm.ops.user_activations import as_text
 
@@ -71,7 +71,7 @@ class GatedLinear(Product):
     b_up: Tensor | None = None
 
     def check(self) -> None:
-        self.check_operands("x", "w_gate", "w_up", dtypes=DTYPES)
+        self.check_operands("x", "w_gate", "w_up", float32=True)
         if self.w_gate.dim() != 2 or self.w_up.shape != self.w_gate.shape:
             raise ValueError(
                 f"w_gate has shape {tuple(self.w_gate.shape)} and w_up has "

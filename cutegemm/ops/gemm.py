@@ -130,7 +130,7 @@ class Gemm(Product):
         return self.b.t() if self.transposed else self.b
 
     def check(self) -> None:
-        self.check_operands("a", "b", dtypes=DTYPES)
+        self.check_operands("a", "b", float32=True)
         self.check_shapes("a", "b")
         self.check_result(self.out_dtype, *self.loaded)
         check_activation(self.activation)

@@ -78,10 +78,11 @@ class Product(Operator):
         )
 
     def check_operands(
-        self, *fields: str, advice: str = "call scaled_gemm", dtypes: tuple = INPUT_DTYPES
+        self, *fields: str, advice: str = "call scaled_gemm", float32: bool = False
     ) -> None:
         """Check operands that are not quantised. `advice` is for a user who passed 8-bit ones."""
         (first, like), *_ = operands = [(self.say(x), getattr(self, x)) for x in fields]
+        dtypes = DTYPES if float32 else INPUT_DTYPES
         for name, tensor in operands:
             if tensor.dtype not in dtypes:
                 *others, last = map(dtype_name, dtypes)

@@ -42,7 +42,7 @@ def test_awkward_layers_and_their_gradients(name, device):
     st.lists(st.tuples(*[st.integers(1, 5)] * 3, *[st.integers(0, 6)] * 2), min_size=1, max_size=2)
 )
 def test_any_window(axes):
-    taps, stride, dilation, padding, extra = zip(*axes, strict=True)
+    taps, stride, dilation, padding, _ = zip(*axes, strict=True)
     sizes = [max(1, (n - 1) * d + 1 - 2 * p) + e for n, _, d, p, e in axes]
     ours, theirs = (getattr(x, f"conv{len(axes)}d") for x in (cutegemm, F))
     motion = {"stride": stride, "padding": padding, "dilation": dilation}

@@ -12,6 +12,7 @@ from cutegemm.bench.models.workloads import (
     EAGER,
     FLOAT32,
     FP8_TRAINING,
+    FROZEN,
     INDUCTOR,
     OURS,
     OURS_FP8,
@@ -21,6 +22,7 @@ from cutegemm.bench.models.workloads import (
 _SETTINGS: Mapping[str, Mapping[str, Any]] = {
     INDUCTOR: {},
     AUTOTUNED: {"mode": "max-autotune-no-cudagraphs"},
+    FROZEN: {"options": {"freezing": True}},
     OURS: {"backend": "cutegemm"},
     OURS_FP8: {"backend": "cutegemm", "options": {"quantize": "fp8"}},
     **{

@@ -9,7 +9,15 @@ from rich.text import Text
 from cutegemm.bench.models import summary
 from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, KINDS, OTHER, TRITON_GEMM
 from cutegemm.bench.models.results import Curve, Outcome, Row
-from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, IN_FP8, INDUCTOR, OURS
+from cutegemm.bench.models.workloads import (
+    AUTOTUNED,
+    EAGER,
+    FLOAT32,
+    FROZEN,
+    IN_FP8,
+    INDUCTOR,
+    OURS,
+)
 from cutegemm.bench.tables import new_table, number_cell, ratio_cell
 
 FIRST_LAUNCHES = 8  # of a GEMM: two layers' worth, in a transformer
@@ -75,7 +83,7 @@ def _each(rows: Sequence[Row]) -> Iterator[tuple[Row, list[Text], str, Outcome]]
 
 def _time_table(model: str, rows: Sequence[Row]) -> Table:
     contenders = dict.fromkeys(name for row in rows for name in row.outcomes)
-    peers = [name for name in (EAGER, INDUCTOR, AUTOTUNED) if name in contenders]
+    peers = [name for name in (EAGER, INDUCTOR, FROZEN, AUTOTUNED) if name in contenders]
     versus = [f"over\n{peer}" for peer in peers]
     table = new_table(model, "", "", "ms", "spread", *versus, "error", "worst\nratio", "peak\nGiB")
     for row, names, name, outcome in _each(rows):

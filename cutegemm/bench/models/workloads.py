@@ -7,6 +7,7 @@ from typing import Any
 EAGER = "eager"
 INDUCTOR = "inductor"
 AUTOTUNED = "max-autotune"
+FROZEN = "freezing"  # Inductor, with the weights as constants
 OURS = "cutegemm"
 OURS_FP8 = "cutegemm-fp8"
 FP8_ROWS, FP8_BLOCKS = "cutegemm-fp8-row", "cutegemm-fp8-block"
@@ -19,7 +20,7 @@ FLOAT32 = "float32"  # the reference, which is never timed
 class Case:
     name: str
     batch: int
-    tokens: int  # of each sequence, in one call
+    tokens: int  # of each sequence, in one call; or an image's side
     cached: int = 0  # earlier tokens, whose keys and values are in the cache
 
 
@@ -52,6 +53,18 @@ _LLAMA_3_8B = {
     "rope_theta": 500000.0,
     "vocab_size": 128256,
 }
+_QWEN3_30B_A3B = {
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 8,
+}
 
 WORKLOADS = {
     "gpt2": Workload("gpt2", _NO_DROPOUT, (Case("training step, 8 × 1024", 8, 1024),)),
@@ -70,6 +83,29 @@ WORKLOADS = {
         "trained llama",
         {**_LLAMA_3_8B, "num_hidden_layers": 4},
         (Case("training step, 2 × 4096", 2, 4096),),
+    ),
+    "llama-lora": Workload(
+        "adapted llama",
+        {**_LLAMA_3_8B, "num_hidden_layers": 2, "vocab_size": 8},
+        (Case("LoRA step, 4096 tokens", 1, 4096),),
+    ),
+    "qwen3-moe": Workload(
+        "experts",
+        _QWEN3_30B_A3B,
+        (
+            Case("prefill, 2 × 2048", 2, 2048),
+            Case("decode, batch 1", 1, 1, cached=1023),
+            Case("decode, batch 16", 16, 1, cached=1023),
+        ),
+    ),
+    "qwen3-moe-train": Workload(
+        "trained experts", _QWEN3_30B_A3B, (Case("training step, 2 × 2048", 2, 2048),)
+    ),
+    "resnet50": Workload(
+        "resnet",
+        {"num_labels": 1000},
+        tuple(Case(f"batch {batch}", batch, 224) for batch in (1, 128)),
+        (EAGER, FROZEN, OURS),
     ),
     # Longest first: Inductor tunes its kernels for the first length that it sees.
     "bert": Workload(

@@ -44,14 +44,18 @@ class Launcher:
         if spec.signature.gated:
             weight = problem.a if spec.signature.packing else problem.b
             inputs.append(weight._replace(name="up") if weight.name == "b" else weight)
-        inputs += (*problem.loads, *problem.block_scales)
+        inputs += (*problem.loads, *problem.block_scales, *problem.tail)
+        if problem.tail and spec.signature.gated:
+            inputs.append(problem.tail[1]._replace(name="up2"))
         positions = [0 if x.name == "zeros" else names.index(x.name) for x in inputs]
         copier = plan.float_copy and (copier or load_kernel(plan.float_copy))
-        makers = (_stand_in(x, transposed and x.name in ("b", "up"), copier) for x in inputs)
+        makers = (
+            _stand_in(x, transposed and x.name.rstrip("2") in ("b", "up"), copier) for x in inputs
+        )
         self._stand_ins = {i: make for i, make in zip(positions, makers, strict=True) if make}
-        if problem.groups:
-            positions.append(names.index("offs"))
-            self._stand_ins[positions[-1]] = lambda offsets, stream: offsets.contiguous()
+        for name in ("offs", "rows")[: bool(problem.groups) + problem.gathers]:
+            positions.append(names.index(name))
+            self._stand_ins[positions[-1]] = lambda indices, stream: indices.contiguous()
         for name in ("b", "bias")[: len(spec.joined_names)]:
             positions += (names.index(f"{name}{i}") for i in range(1, JOINED))
         results = spec.signature.outputs + bool(spec.signature.reduces) + 2 * spec.has_scratch

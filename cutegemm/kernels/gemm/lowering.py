@@ -57,6 +57,23 @@ def lower(inputs: Mapping[str, Any], terms: Sequence[Term], **kind: Any) -> list
     return [padded, *(_with_copies(tensors, copied, some, fields) for some in reversed([*fewer]))]
 
 
+def with_tail(problem: Problem, a: Tensor, *weights: Tensor) -> Problem:
+    """Add the product of two more matrices, each with K last. A gated product has two weights."""
+    signature, operands = problem.signature(), []
+    differ = len({*map(_form, weights)}) > 1  # they have to share their strides
+    for name, x, major in (("a2", a, signature.a_major), ("b2", weights[0], signature.b_major)):
+        mode, is_aligned = int(major == "k"), x.data_ptr() % TMA_ALIGNMENT == 0
+        strides: Any = *_strides(x, 2), 0, 0
+        operand = Operand(name, problem.a.dtype, strides, is_aligned)
+        if not operand.is_major(mode, x.shape[mode]) or (differ and name == "b2"):
+            copy = _padded(x, last_is_major=bool(mode))
+            own = copy if name == "a2" else copy.T  # b's copy is described as (K, N)
+            strides = *_strides(copy, 2), 0, 0
+            operand = Operand(name, operand.dtype, strides, copy=(own.shape, own.stride()))
+        operands.append(operand)
+    return problem._replace(tail=tuple(operands), tail_k=a.shape[1])
+
+
 def _is_used(term: Term, given: Collection[str]) -> bool:
     tensors = [name for name, extent in term.loads.items() if extent != "scalar"]
     return isinstance(term, Chain) or not tensors or any(name in given for name in tensors)

@@ -39,8 +39,8 @@ class CachePolicies(NamedTuple):
 class Geometry(NamedTuple):
     """The sizes that a launch passes beside its addresses. Repeated calls reuse one record."""
 
-    sizes: tuple  # M, N, K and the two batch modes, then any `Problem.joins`
-    strides: tuple  # of a, b, out, the terms' tensors and the block scales
+    sizes: tuple  # M, N, K and the two batch modes, then any `Problem.joins` or `tail_k`
+    strides: tuple  # of a, b, out, the terms' tensors, and the block scales or the tail
     schedule: Schedule
     policies: CachePolicies
     image: tuple = ()  # a convolution's `Walk`
@@ -61,7 +61,9 @@ class Plan(NamedTuple):
     def geometry(self) -> Geometry:
         problem = self.problem.swapped() if self.swapped else self.problem
         operands = (problem.a, problem.b, problem.out, *problem.loads, *problem.block_scales)
+        operands += problem.tail
         sizes = (problem.m, problem.n, problem.k, *problem.batch, *problem.joins)
+        sizes += (problem.tail_k,) * bool(problem.tail)
         strides, walk = tuple(x.strides for x in operands), problem.image and problem.image.walk()
         return Geometry(sizes, strides, self.schedule, self.policies, walk or ())
 
@@ -119,6 +121,7 @@ def make_plan(problem: Problem, choice: Choice, device: Device) -> Plan:
     groups, own_columns = spec.signature.groups, width // spec.signature.parts
     rows, columns = config.tile_m * config.cluster_m, own_columns * config.cluster_n
     down, across, steps = -(-m // rows), -(-n // columns), -(-k // config.tile_k)
+    steps += -(-problem.tail_k // config.tile_k)
     if groups == "m":  # the most that any offsets can make
         down, batch = min(m // rows + batch[0], m), (1, 1)
     elif groups == "n":  # the list counts the same way, with the groups' mode first

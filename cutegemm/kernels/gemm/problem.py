@@ -81,6 +81,10 @@ class Problem(NamedTuple):
     # The operand named "a" may be this image's im2col matrix. If that is K-major, K runs through
     # the taps, as do b's batch modes. If not, K runs through the pixels, and the batch is the taps.
     image: Image | None = None
+    gathers: bool = False  # whether row i of a is `a[rows[i]]`
+    # K may go on, from the next whole step, in two more operands with the same major modes.
+    tail: tuple[Operand, ...] = ()
+    tail_k: int = 0
 
     def swapped(self) -> "Problem":
         """Return the same product computed as its transpose, in which b takes wgmma's 64 rows."""
@@ -93,6 +97,7 @@ class Problem(NamedTuple):
             loads=tuple(load.transposed() for load in self.loads),
             block_scaling=self.block_scaling and self.block_scaling[::-1],
             block_scales=self.block_scales[::-1],
+            tail=self.tail[::-1],
             groups=swapped_groups(self.groups),
         )
 
@@ -140,6 +145,8 @@ class Problem(NamedTuple):
             loads=(*loads, *(Load(name, "scalar") for name in self.scalars)),
             gated=self.gated,
             packing=self.packing,
+            gathers=self.gathers,
+            has_tail=bool(self.tail),
             joined=int(b.name == "b") if self.joins else None,
             im2col=int(b.name == "a") if self.image else None,
         )

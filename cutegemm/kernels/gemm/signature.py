@@ -48,6 +48,8 @@ class Signature(NamedTuple):
     joined: int | None = None  # which operand, a (0) or b (1), is several weights: see `Problem`
     packing: Packing | None = None  # of the weight, which a kernel takes as its operand a
     im2col: int | None = None  # which operand is an image's im2col matrix: see `Problem`
+    gathers: bool = False  # whether a's rows are picked by an index
+    has_tail: bool = False  # whether K goes on in a second pair of operands
 
     def swapped(self) -> "Signature":
         """Return the signature of the transposed product."""

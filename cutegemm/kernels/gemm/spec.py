@@ -53,7 +53,9 @@ class KernelSpec:
             *("a", "b", "up")[: 1 + signature.parts],
             *(load.name for load in signature.tensor_loads),
             *(("block_scales0", "block_scales1") if signature.block_scaling else ()),
+            *(("a2", "b2", "up2")[: 1 + signature.parts] if signature.has_tail else ()),
             *(("offs",) if signature.groups else ()),
+            *(("rows",) if signature.gathers else ()),
             *(f"{name}{i}" for name in self.joined_names for i in range(1, JOINED)),
             *(f"out{i}" for i in range(signature.outputs)),
             *(("partials",) if signature.reduces else ()),
@@ -92,8 +94,10 @@ class KernelSpec:
             )
         if signature.groups == "n" and not signature.packing:
             return "groups along N are computed as their transpose"
-        if (signature.groups == "k" or signature.promotes) and config.pingpong:
-            return "ping-pong needs equally long tiles, and main loops that never pause"
+        if signature.promotes and config.pingpong:
+            return "ping-pong needs main loops that never pause"
+        if signature.gathers and config.multicast > 1:
+            return "gathered rows cannot be multicast"
         if config.thread_loads == (signature.a_aligned and signature.b_aligned):
             return "threads load the operands that are not aligned, and only those"
         if config.tile_k * signature.item_bytes < SWIZZLE_BYTES:
@@ -168,9 +172,8 @@ class KernelSpec:
 
     @cached_property
     def budget(self) -> Budget:
-        return self.config.budget(
-            self._partial_accumulators, 4 if self.signature.block_scaling else 2
-        )
+        has_helpers = self.signature.block_scaling or self.signature.gathers
+        return self.config.budget(self._partial_accumulators, 4 if has_helpers else 2)
 
     @property
     def spare_registers(self) -> int:

@@ -168,9 +168,10 @@ class Boxes:
         self, origin: Origin, slot: Slot, barrier: cute.Pointer, receivers: Int16 | None = None
     ) -> None:
         """`receivers` masks the ranks of the blocks that a multicast goes to."""
+        descriptor, origin = self._source(origin)
         primitives.cp_async_bulk_tensor_shared_cluster_global(
             self._address(slot, cutlass.AddressSpace.dsmem),
-            self.tensor_map.handle.get_ptr(),
+            descriptor,
             self._coordinates(origin),
             barrier.to_llvm_ptr(),
             [],
@@ -191,15 +192,20 @@ class Boxes:
         """Store a box. `unless` holds a condition, and the map to use instead if it is true."""
         descriptor, coordinates = self.tensor_map.handle.get_ptr(), self._coordinates(origin)
         if unless is not None:
-            descriptor = llvm.select(
-                unless[0].ir_value(), unless[1].handle.get_ptr().ir_value(), descriptor.ir_value()
-            )
+            descriptor = self._either(*unless)
         primitives.cp_async_bulk_tensor_global_shared_cta(
             descriptor,
             self._address(slot, cutlass.AddressSpace.smem),
             coordinates,
             l2_cache_hint=self.policy,
         )
+
+    def _source(self, origin: Origin) -> tuple[Any, Origin]:
+        return self.tensor_map.handle.get_ptr(), origin
+
+    def _either(self, condition: Boolean, other: TensorMap) -> Any:
+        maps = (each.handle.get_ptr().ir_value() for each in (other, self.tensor_map))
+        return llvm.select(condition.ir_value(), *maps)
 
     def _address(self, slot: Slot, space: cutlass.AddressSpace) -> Any:
         """A block's own shared memory has the same addresses in its cluster's."""
@@ -219,3 +225,16 @@ class Boxes:
             inside = cutlass.max(cutlass.min(origin.end - line, self.lines), 0)
             line, inner, outer = WINDOW - inside, WINDOW, line + inside
         return [Int32(each) for each in (along, line, inner, outer)]
+
+
+@dataclass(frozen=True)
+class TailedBoxes(Boxes):
+    """Loads the columns from `start` on from a second tensor."""
+
+    tail: cutlass.Constexpr[TensorMap]
+    start: Int32
+
+    def _source(self, origin: Origin) -> tuple[Any, Origin]:
+        is_beyond = origin.column >= self.start
+        column = origin.column - self.start * Int32(is_beyond)
+        return self._either(is_beyond, self.tail), origin._replace(column=column)

@@ -23,8 +23,10 @@ def placeholders(spec: KernelSpec) -> tuple[tuple, Geometry]:
     """Make arguments of the types to compile for. Strides have 64 bits: offsets may pass 2³¹."""
     values = (*(Int64(0) for _ in spec.addresses), *(Float32(0) for _ in spec.signature.scalars))
     strided = 3 + len(spec.signature.tensor_loads) + len(spec.signature.block_scaling or ())
+    strided += 2 * spec.signature.has_tail
+    sizes = 5 + (JOINED - 1) * bool(spec.joined_names) + spec.signature.has_tail
     return values, Geometry(
-        tuple(Int32(0) for _ in range(5 + (JOINED - 1) * bool(spec.joined_names))),
+        tuple(Int32(0) for _ in range(sizes)),
         tuple(tuple(Int64(0) for _ in range(4)) for _ in range(strided)),
         Schedule._make(
             Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
@@ -39,7 +41,7 @@ class Tensors(NamedTuple):
     """Each matrix is followed by two batch modes."""
 
     a: tuple  # (M, K)
-    b: tuple  # (N, K). Either may be two: a gate and an up.
+    b: tuple  # (N, K). Either may be two: a gate and an up. Any tails follow, in the same order.
     outs: tuple  # (M, N), as are the loads
     loads: tuple  # in the order of `Signature.tensor_loads`
     block_scales: tuple  # a's and b's (ROW or block of rows, K_BLOCK)
@@ -80,9 +82,16 @@ class Tensors(NamedTuple):
         if signature.sums_taps:  # the weight's modes. Of the image, only its rows are looked at.
             walk: Any = geometry.image
             beyond_rows = walk.extents[0], *(Int32(taps.value) for taps in walk.taps)
-        return Tensors(
+        operands = [
             tuple(named(x, signature.dtype, (m, *beyond_rows), a, a_major) for x in of_a),
             tuple(named(x, b_dtype, (n, *beyond_rows), b, b_major) for x in of_b),
+        ]
+        for i, names in enumerate((of_a, of_b) if signature.has_tail else ()):
+            layout = ((m, n)[i], geometry.sizes[5], *batch), others[i - 2], (a_major, b_major)[i]
+            operands[i] += tuple(named(f"{x}2", signature.dtype, *layout) for x in names)
+        return Tensors(
+            operands[0],
+            operands[1],
             tuple(_tensor(x, signature.out_dtype, (m, n, *batch), out, out_major) for x in outs),
             tuple(map(loaded, signature.tensor_loads, others)),
             tuple(map(scales, (0, 1), signature.block_scaling or ())),

@@ -109,20 +109,22 @@ class Listing(NamedTuple):
 
     mOffsets: cute.Tensor
     extent: Int32  # of the mode that they cut up
-    mOut: cute.Tensor
+    outs: tuple
     schedule: Schedule
 
 
 def launch_listing(
-    spec: KernelSpec, at: dict, geometry: Geometry, mOut: cute.Tensor, stream: cuda.CUstream
+    spec: KernelSpec, at: dict, geometry: Geometry, outs: tuple, stream: cuda.CUstream
 ) -> None:
     *extents, groups, _ = geometry.sizes
     mOffsets = cute.make_tensor(cute.make_ptr(Int32, at["offs"], cutlass.AddressSpace.gmem), groups)
     mode = "mnk".index(str(spec.signature.groups))
     extent, last_blocks = extents[mode], 1 if mode == 2 else CLEARING_BLOCKS
     if mode == 1:  # from here on the groups' mode comes first
-        mOut = cute.make_tensor(mOut.iterator, cute.select(mOut.layout, [1, 0, 2, 3]))
-    list_tiles(spec, Listing(mOffsets, extent, mOut, geometry.schedule), at["tile_list"]).launch(
+        outs = tuple(
+            cute.make_tensor(x.iterator, cute.select(x.layout, [1, 0, 2, 3])) for x in outs
+        )
+    list_tiles(spec, Listing(mOffsets, extent, outs, geometry.schedule), at["tile_list"]).launch(
         grid=(cutlass.min(groups, LISTING_BLOCKS) + last_blocks, 1, 1),
         block=(THREADS, 1, 1),
         min_blocks_per_mp=4,
@@ -135,7 +137,7 @@ def launch_listing(
 @cute.kernel
 def list_tiles(spec: cutlass.Constexpr[KernelSpec], listing: Listing, tile_list: Int64) -> None:
     """The first blocks each list a run of groups. The others clear the rows left over."""
-    mOffsets, extent, mOut, schedule = listing
+    mOffsets, extent, outs, schedule = listing
     block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
     groups, entries = cute.size(mOffsets), list_entries(tile_list)
     listers = cutlass.min(groups, LISTING_BLOCKS)
@@ -147,7 +149,7 @@ def list_tiles(spec: cutlass.Constexpr[KernelSpec], listing: Listing, tile_list:
     start, before = _scan(spec, listing, first)
     for group in cutlass.range(first, stop, unroll=1):
         end = cutlass.min(cutlass.max(mOffsets[group], start), extent)
-        tiles_m = _tiles_m(spec, end - start, mOut, schedule)
+        tiles_m = _tiles_m(spec, end - start, outs[0], schedule)
         tiles = Int32(tiles_m * schedule.tiles_n)
         for tile in cutlass.range(thread, tiles, THREADS, unroll=1):
             m, n = order_in_group(Uint32(tile), tiles_m, schedule.tiles_n, schedule.band.value)
@@ -160,14 +162,15 @@ def list_tiles(spec: cutlass.Constexpr[KernelSpec], listing: Listing, tile_list:
             entries[0, 0] = before
         if cutlass.const_expr(spec.signature.groups != "k"):
             for row in cutlass.range(start + block - listers, extent, CLEARING_BLOCKS, unroll=1):
-                for column in cutlass.range(thread, mOut.shape[1], THREADS):
-                    mOut[row, column, 0, 0] = mOut.element_type(0)
+                for column in cutlass.range(thread, outs[0].shape[1], THREADS):
+                    for i in cutlass.range_constexpr(len(outs)):
+                        outs[i][row, column, 0, 0] = outs[i].element_type(0)
 
 
 @cute.jit
 def _scan(spec: cutlass.Constexpr, listing: Listing, count: Int32) -> tuple[Int32, Int32]:
     """Find where the first `count` groups end, and count their tiles, 32 groups at a time."""
-    mOffsets, extent, mOut, schedule = listing
+    mOffsets, extent, outs, schedule = listing
     lane, reached, tiles = cute.arch.lane_idx(), Int32(0), Int32(0)
     for first in cutlass.range(0, count, 32, unroll=1):
         offset = mOffsets[cutlass.min(first + lane, count - 1)]
@@ -175,7 +178,7 @@ def _scan(spec: cutlass.Constexpr, listing: Listing, count: Int32) -> tuple[Int3
         for doubling in cutlass.range_constexpr(5):  # a running maximum over the lanes
             end = cutlass.max(end, cute.arch.shuffle_sync_up(end, 1 << doubling))
         start = select(lane == 0, reached, cute.arch.shuffle_sync_up(end, 1))
-        own = _tiles_m(spec, end - start, mOut, schedule) * schedule.tiles_n
+        own = _tiles_m(spec, end - start, outs[0], schedule) * schedule.tiles_n
         tiles += cute.arch.warp_redux_sync(Int32(own) * (first + lane < count), "add")
         reached = cute.arch.shuffle_sync(end, 31)
     return reached, tiles

@@ -15,7 +15,7 @@ from cutlass import Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
 from cutegemm.kernels.gemm.config import PRODUCER_REGISTERS
-from cutegemm.kernels.gemm.device import groups, roles, stream_k
+from cutegemm.kernels.gemm.device import gather, groups, roles, stream_k
 from cutegemm.kernels.gemm.device.any_width import AnyWidthMainLoop
 from cutegemm.kernels.gemm.device.arguments import Tensors, placeholders
 from cutegemm.kernels.gemm.device.block_scales import ScaleLoader, allocate_scales
@@ -34,7 +34,7 @@ from cutegemm.kernels.gemm.device.tma_epilogue import TmaEpilogue
 from cutegemm.kernels.gemm.plan import CachePolicies, Geometry
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.gemm.terms import Activation
-from cutegemm.kernels.parts.hardware import WARP
+from cutegemm.kernels.parts.hardware import WARP, ceil_div
 from cutegemm.kernels.parts.pipeline import Pipeline
 from cutegemm.kernels.parts.schedule import Schedule
 from cutegemm.kernels.parts.scheduler import Scheduler
@@ -49,18 +49,15 @@ def host_function(spec: KernelSpec) -> tuple[Callable, tuple]:
         at, scalars = dict(zip(spec.addresses, values, strict=False)), values[len(spec.addresses) :]
         tensors = Tensors.of(spec, at, geometry)
         width = Int32(schedule.width) if cutlass.const_expr(config.narrowest) else None
-        inputs = (
-            describe_operands(spec, tensors, geometry, width),
-            tensors.block_scales,
-            geometry.image,
-        )
+        operands = describe_operands(spec, tensors, geometry, width)
+        inputs = operands, tensors.block_scales, loader_argument(spec, at, geometry)
         maps = StagingMaps.of(spec, tensors, width) if cutlass.const_expr(staged) else ()
         arguments = EpilogueArguments(scalars, tensors.outs, tensors.loads, tensors.partials)
         scratch = at.get("workspace", Int64(0)), at.get("tile_list", Int64(0))
         cluster = Int32(schedule.splits.value * schedule.cluster_m.value * schedule.cluster_n)
 
         if cutlass.const_expr(spec.signature.groups is not None):
-            groups.launch_listing(spec, at, geometry, tensors.outs[0], stream)
+            groups.launch_listing(spec, at, geometry, tensors.outs, stream)
         gemm_kernel.set_name_prefix(kernel_name(spec))
         gemm_kernel(spec, *inputs, maps, arguments, schedule, geometry.policies, *scratch).launch(
             grid=(Int32(schedule.workers.value), cluster, 1),
@@ -78,6 +75,13 @@ def host_function(spec: KernelSpec) -> tuple[Callable, tuple]:
     return launch, placeholders(spec)
 
 
+def loader_argument(spec: KernelSpec, at: dict, geometry: Geometry) -> Any:
+    """Return what a loader needs beside its tensors, for the kinds of product that have any."""
+    if spec.signature.has_tail:
+        return ceil_div(geometry.sizes[2], spec.config.tile_k) * spec.config.tile_k
+    return at["rows"] if spec.signature.gathers else geometry.image
+
+
 def kernel_name(spec: KernelSpec) -> str:
     """Name the kernel for profilers. The DSL's own name is cut off before it tells the tile."""
     config, signature = spec.config, spec.signature
@@ -90,6 +94,8 @@ def kernel_name(spec: KernelSpec) -> str:
         signature.packing.code if signature.packing else "",
         "split" * signature.splits_floats,
         "im2col" * (signature.im2col is not None),
+        "gathered" * signature.gathers,
+        "adapted" * signature.has_tail,
         "grouped" * bool(signature.groups),
         "joined" * bool(spec.joined_names),
         *(load.name for load in signature.tensor_loads),
@@ -105,7 +111,7 @@ def gemm_kernel(
     spec: cutlass.Constexpr[KernelSpec],
     operands: tuple,
     block_scales: tuple,
-    walk: tuple,
+    for_loaders: Any,
     epilogue_maps: tuple,
     arguments: EpilogueArguments,
     schedule: Schedule,
@@ -145,14 +151,20 @@ def gemm_kernel(
             threads = ThreadLoader.create(spec, pipeline, operands, stages, policies)
             roles.produce(scheduler, threads)
         else:
-            for x in cutlass.range_constexpr(2):  # a, b
+            for x in cutlass.range_constexpr(int(spec.signature.gathers), 2):  # a, b
                 if warp == producer_warp + x:
-                    operand = walk, x, operands[x], stages[x], policies[x]
+                    operand = for_loaders, x, operands[x], stages[x], policies[x]
                     roles.produce(scheduler, make_loader(spec, pipeline, scheduler, operand))
             if cutlass.const_expr(spec.signature.block_scaling):
                 if warp >= producer_warp + 2:
                     scales = ScaleLoader(spec, pipeline, warp % 2, block_scales, sScales)
                     roles.produce(scheduler, scales)
+            elif cutlass.const_expr(spec.signature.gathers):
+                if warp >= producer_warp + 2:
+                    rows = operands[0][0], for_loaders, stages[0][1], warp % 2
+                    roles.produce(scheduler, gather.GatherLoader(spec, pipeline, *rows))
+                elif warp == producer_warp:
+                    pipeline.await_setup(producer=True)
             elif warp >= producer_warp + 2:  # these are only there to give up their registers
                 pipeline.await_setup(producer=True)
     else:
@@ -183,6 +195,8 @@ def count_arrivals(spec: KernelSpec, pipeline: Pipeline) -> tuple[int, Int32 | i
     """Count the arrivals that fill a stage, and those that empty it."""
     scale_lanes = WARP if spec.signature.block_scaling else 0  # each arrives for itself
     loaders = 1 + 4 if spec.config.thread_loads else 2  # announcements, and warps that store
+    if spec.signature.gathers:
+        loaders = 1 + gather.WARPS * WARP
     return loaders + scale_lanes, 4 * spec.config.team * (pipeline.blocks + scale_lanes)
 
 

@@ -16,7 +16,7 @@ from cutegemm.kernels.gemm.plan import Geometry
 from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.pipeline import Pipeline
 from cutegemm.kernels.parts.scheduler import Scheduler, Work, least
-from cutegemm.kernels.parts.tma import Boxes, Origin, Panels, Slot, TensorMap
+from cutegemm.kernels.parts.tma import Boxes, Origin, Panels, Slot, TailedBoxes, TensorMap
 
 
 class OperandMaps(NamedTuple):
@@ -38,7 +38,7 @@ class SharedTile(NamedTuple):
     operand: int  # 0 for a, 1 for b
     panels: Panels
     blocks: Int32 | int  # 1, 2 or 4
-    walk: Any  # a convolution's, or ()
+    along_k: Any  # a convolution's `Walk`, or where a tail starts along K, or ()
 
     @property
     def is_image(self) -> bool:
@@ -77,20 +77,28 @@ class SharedTile(NamedTuple):
 
     def _map(self, tensor: cute.Tensor, lines: Int32 | int) -> TensorMap:
         if self.is_image:
-            return describe_image(self.walk, tensor.iterator.toint(), self.panels, lines)
+            return describe_image(self.along_k, tensor.iterator.toint(), self.panels, lines)
         return TensorMap.of(tensor, self.panels, lines, self.spec.signature.groups == "k")
 
-    def boxes(self, tensor_map: TensorMap, *rest: Any) -> Boxes:
-        return (
-            ImageBoxes(tensor_map, *rest, self.walk) if self.is_image else Boxes(tensor_map, *rest)
-        )
+    def boxes(self, maps: list[TensorMap], *rest: Any) -> tuple[Boxes, ...]:
+        """Return the boxes of each tensor that has a part of the tile, given any tails' too."""
+        if self.spec.signature.has_tail:
+            pairs = zip(maps[: len(maps) // 2], maps[len(maps) // 2 :], strict=True)
+            return tuple(TailedBoxes(head, *rest, tail, self.along_k) for head, tail in pairs)
+        if self.is_image:
+            return tuple(ImageBoxes(each, *rest, self.along_k) for each in maps)
+        return tuple(Boxes(each, *rest) for each in maps)
 
 
 def describe_operands(
     spec: KernelSpec, tensors: Tensors, geometry: Geometry, width: Int32 | None
 ) -> tuple[tuple, ...]:
     """Make a's and b's tensor maps. An operand that TMA cannot address stays a plain tensor."""
-    aligned = (spec.signature.a_aligned and not spec.signature.packing, spec.signature.b_aligned)
+    signature = spec.signature
+    aligned = (
+        signature.a_aligned and not (signature.packing or signature.gathers),
+        signature.b_aligned,
+    )
     sharers = (Int32(geometry.schedule.cluster_n), Int32(geometry.schedule.cluster_m.value))
     panels = stage_panels(spec, width)
     return tuple(
@@ -122,23 +130,23 @@ class Loader:
         spec: KernelSpec,
         pipeline: Pipeline,
         scheduler: Scheduler,
-        walk: Any,
+        along_k: Any,
         operand: int,
         maps: tuple,
         stages: tuple[Panels, cute.Pointer],
         policy: Int64,
     ) -> "Loader | JoinedLoader":
         if isinstance(joined := maps[0], Joined):
-            create = functools.partial(Loader.create, spec, pipeline, scheduler, walk, operand)
+            create = functools.partial(Loader.create, spec, pipeline, scheduler, along_k, operand)
             loaders = tuple(create((part,), stages, policy) for part in joined.parts)
             return JoinedLoader(spec, pipeline, loaders, joined.starts)
         block, blocks, receivers = scheduler.sharers_of(operand)
         if spec.config.can_multicast:
             block, blocks = Int32(block), Int32(blocks)
-        tile = SharedTile(spec, operand, stages[0], blocks, walk)
+        tile = SharedTile(spec, operand, stages[0], blocks, along_k)
         piece_rows = spec.piece_rows[operand]
-        slices = tuple(tile.boxes(each.slices, *stages, tile.slice_lines, policy) for each in maps)
-        pieces = tuple(tile.boxes(x.pieces, *stages, piece_rows, policy) for x in maps if x.pieces)
+        slices = tile.boxes([x.slices for x in maps], *stages, tile.slice_lines, policy)
+        pieces = tile.boxes([x.pieces for x in maps if x.pieces], *stages, piece_rows, policy)
         return Loader(spec, pipeline, tile, slices, pieces, block, Int16(receivers))
 
     @cute.jit
@@ -226,7 +234,9 @@ class Loader:
     def _origin(self, work: Work, step: Int32, row: Int32 | int, k: Int32 | int) -> Origin:
         start, end = work.depth or (0, None)
         k += start + work.k_tile(step) * self.spec.config.tile_k
-        k, batch = find_tap(self.tile.walk, k) if self.spec.signature.sums_taps else (k, work.batch)
+        k, batch = (
+            find_tap(self.tile.along_k, k) if self.spec.signature.sums_taps else (k, work.batch)
+        )
         return Origin((work.top, work.left)[self.tile.operand] + row, k, batch, end)
 
     def _whole_rows(self) -> Int32 | int:

@@ -110,6 +110,8 @@ class FixedMainLoop(MainLoop):
     def _issue(self, position: Uint32, overwrite: bool) -> None:
         mma, stage = wgmma(self.spec), self.pipeline.stage(position)
         self.pipeline.wait_full(position)
+        if self.spec.signature.gathers:
+            cute.arch.fence_view_async_shared()  # wgmma might not otherwise see what cp.async wrote
         warpgroup.fence()  # orders the epilogue's reads of the accumulators before these writes
         for k in range(cute.size(self.tCrA, mode=[2])):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)

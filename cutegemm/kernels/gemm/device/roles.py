@@ -1,19 +1,17 @@
 """What each warp of a block does, from its first tile to its last."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
-from cutegemm.kernels.gemm.device.block_scales import ScaleLoader
 from cutegemm.kernels.gemm.device.cluster_split import ClusterEpilogue
-from cutegemm.kernels.gemm.device.loader import Loader
 from cutegemm.kernels.gemm.device.mainloop import MainLoop
 from cutegemm.kernels.gemm.device.stream_k import Workspace
 from cutegemm.kernels.gemm.device.strided_epilogue import StridedEpilogue
-from cutegemm.kernels.gemm.device.thread_loader import ThreadLoader
 from cutegemm.kernels.gemm.device.tma_epilogue import TmaEpilogue
+from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.named_barriers import await_turn, pass_turn
 from cutegemm.kernels.parts.scheduler import Scheduler, Work, select, signed
 
@@ -24,8 +22,11 @@ Epilogue: TypeAlias = TmaEpilogue | StridedEpilogue
 
 
 @cute.jit
-def produce(scheduler: Scheduler, loader: Loader | ThreadLoader | ScaleLoader) -> None:
-    """Load a block's tiles. A short call waits for its first load, so all else is done early."""
+def produce(scheduler: Scheduler, loader: Any) -> None:
+    """Load a block's tiles. A short call waits for its first load, so all else is done early.
+
+    `loader` is a `Loader`, or another class with its methods.
+    """
     listed, streams = loader.spec.signature.groups is not None, loader.spec.config.split == "stream"
     if cutlass.const_expr(listed):
         cute.arch.griddepcontrol_wait()  # the kernel before writes the list of tiles
@@ -114,12 +115,13 @@ def consume_in_turns(
 ) -> None:
     """Ping-pong consumers: one has the tensor cores while the other is in its epilogue."""
     count = Int32(scheduler.whole_count())
-    # There is always a step. A compiler that doubts it may start the epilogue's arithmetic ahead of
-    # the last wait for the wgmmas, and ptxas then serialises every wgmma.
-    steps = cutlass.max(Int32(scheduler.schedule.steps.value), 1)
-    position, loads_tile = Uint32(consumer * steps), main_loop.spec.signature.count("tile") > 0
+    spec = main_loop.spec
+    position, loads_tile = (
+        Uint32(consumer * _steps(spec, scheduler, 0)),
+        spec.signature.count("tile") > 0,
+    )
     for item in cutlass.range(consumer, count, 2, unroll=1):
-        work = _whole(scheduler, item)
+        work, steps = _whole(scheduler, item), _steps(spec, scheduler, item)
         if cutlass.const_expr(not loads_tile):
             epilogue.prepare(work)
         if item > 0:
@@ -139,7 +141,7 @@ def consume_in_turns(
             pass_turn(consumer)
         main_loop.end(position, work.steps)
         epilogue.finish(work, main_loop.acc, done=item // 2)
-        position = main_loop.pipeline.after(position, 2 * steps)
+        position = main_loop.pipeline.after(position, steps + _steps(spec, scheduler, item + 1))
     epilogue.drain()
 
 
@@ -155,6 +157,17 @@ def consume_split(
         main_loop.proceed(Uint32(0), 0, work.steps)
         main_loop.end(Uint32(0), work.steps)
         epilogue.finish(work, main_loop.acc, thread)
+
+
+def _steps(spec: KernelSpec, scheduler: Scheduler, item: Int32 | int) -> Int32:
+    """Count a whole tile's steps. Only groups along K make them differ.
+
+    There is always one. A compiler that doubts it may start the epilogue's arithmetic ahead of the
+    last wait for the wgmmas, and ptxas then serialises every wgmma.
+    """
+    if spec.signature.groups == "k":
+        return cutlass.max(_whole(scheduler, item).steps, 1)
+    return cutlass.max(Int32(scheduler.schedule.steps.value), 1)
 
 
 def _whole(scheduler: Scheduler, item: Int32 | int) -> Work:

@@ -127,6 +127,6 @@ def _launches(spec: KernelSpec, device: Device, tuning: bool) -> list[tuple[Kern
     return [
         (replace(config, cluster_m=rows, cluster_n=columns), splits)
         for rows, columns in GROUP_CLUSTERS.get(spec.signature.groups or "", CLUSTERS)
-        if device.clusters[rows * columns - 1]
+        if device.clusters[rows * columns - 1] and not (spec.signature.gathers and columns > 1)
         for splits in (streaming if config.split == "stream" else (1,))
     ]

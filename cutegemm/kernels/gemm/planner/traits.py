@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     @staticmethod
     def of(problem: Problem, parts: int) -> "Shape":
         """Groups count as a batch of their mean size. `parts` is 2 for a gated product."""
-        m, n, k = float(problem.m), float(problem.n), float(problem.k)
+        m, n, k = float(problem.m), float(problem.n), float(problem.k + problem.tail_k)
         batch, ragged = float(problem.batch[0] * problem.batch[1]), 0.0
         if problem.groups == "m":
             batch = min(batch, m)
