@@ -13,6 +13,7 @@ from cutegemm.backend.editor import Editor
 from cutegemm.backend.nodes import (
     CAST,
     aten,
+    before_reshapes,
     is_contiguous,
     is_reshape,
     is_transpose,
@@ -57,13 +58,13 @@ def _simplify(product: Node, wide: int) -> None:
     is_turned = is_transpose(operands[wide])
     matrix = source(operands[wide]) if is_turned else operands[wide]
     last, scale = matrix, 1.0
-    while is_reshape(last) or is_scaling(last) or _widens(last):
+    while is_reshape(last) or is_scaling(last) or _widens(last) or _narrows_back(last):
         factor: Any = last.args[1] if is_scaling(last) else 1.0
         last, scale = source(last), scale * factor
     dtype = value(product).dtype
     splits = value(last).dtype != dtype
     # In float16 the product alone might overflow, or underflow, where the scaled one does not.
-    if not (splits or scale != 1) or dtype == torch.float16 or not is_contiguous(last):
+    if last is matrix or dtype == torch.float16 or not is_contiguous(last):
         return
     last = editor.viewed(last, value(matrix).shape)
     operands[wide] = editor.transposed(last) if is_turned else last
@@ -92,6 +93,12 @@ def _in_thirds(operands: list[Node], dim: int, editor: Editor) -> Node:
 def _widens(node: Node) -> bool:
     is_float32 = node.target is CAST and node.args[1] == torch.float32
     return is_float32 and value(source(node)).dtype == torch.bfloat16
+
+
+def _narrows_back(node: Node) -> bool:
+    """Whether autocast undoes what peft has done for a float32 adapter."""
+    is_bfloat16 = node.target is CAST and node.args[1] == torch.bfloat16
+    return is_bfloat16 and _widens(before_reshapes(source(node)))
 
 
 def _leading_bits(x: Node, editor: Editor) -> Node:

@@ -19,6 +19,7 @@ def _shrunk(name, cases, **config):
 
 
 _LAYERS = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4}
+_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 32, "head_dim": 32}
 TINY = {
     "gpt2": _shrunk(
         "gpt2", (Case("train", 2, 24),), **_LAYERS, vocab_size=131, bos_token_id=0, eos_token_id=0
@@ -31,6 +32,18 @@ TINY = {
         num_key_value_heads=2,
         initializer_range=0.1,  # so that, as at full size, the layers outweigh their input
     ),
+    "llama-lora": _shrunk(
+        "llama-lora",
+        (Case("train", 2, 24),),
+        **_LAYERS,
+        intermediate_size=256,
+        num_key_value_heads=2,
+    ),
+    "qwen3-moe": _shrunk(
+        "qwen3-moe", (Case("prefill", 1, 24), Case("decode", 3, 1, cached=9)), **_LAYERS, **_EXPERTS
+    ),
+    "qwen3-moe-train": _shrunk("qwen3-moe-train", (Case("train", 2, 24),), **_LAYERS, **_EXPERTS),
+    "resnet50": _shrunk("resnet50", (Case("two", 2, 32),), depths=[1, 1], hidden_sizes=[128, 256]),
     "bert": _shrunk(
         "bert", (Case("long", 3, 24), Case("short", 3, 5)), **_LAYERS, intermediate_size=256
     ),

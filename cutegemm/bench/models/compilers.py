@@ -13,6 +13,7 @@ from cutegemm.bench.models.workloads import (
     FLOAT32,
     FP8_TRAINING,
     FROZEN,
+    GROUPED,
     INDUCTOR,
     OURS,
     OURS_FP8,
@@ -21,6 +22,7 @@ from cutegemm.bench.models.workloads import (
 # None of them makes CUDA graphs of its own: the benchmark captures every contender alike.
 _SETTINGS: Mapping[str, Mapping[str, Any]] = {
     INDUCTOR: {},
+    GROUPED: {},
     AUTOTUNED: {"mode": "max-autotune-no-cudagraphs"},
     FROZEN: {"options": {"freezing": True}},
     OURS: {"backend": "cutegemm"},

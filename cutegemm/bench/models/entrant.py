@@ -15,6 +15,7 @@ from cutegemm.bench.models.imitation import imitate_fp8_training
 from cutegemm.bench.models.kernels import Launch
 from cutegemm.bench.models.networks import NETWORKS, Network
 from cutegemm.bench.models.replay import Replay
+from cutegemm.bench.models.variants import VARIANTS
 from cutegemm.bench.models.workloads import EAGER, FLOAT32, IN_FP8, Case, Workload
 
 IMITATED_FP8 = "imitated-fp8"
@@ -60,7 +61,10 @@ class Entrant:
         gc.collect()  # an earlier network and its forward function refer to each other
         torch.cuda.empty_cache()
         workload, device = self._workload, self.replay_class.device
-        return NETWORKS[workload.family](workload.config, compiler(contender), dtype, device)
+        kind = (NETWORKS | VARIANTS)[workload.family]
+        network = kind(workload.config, compiler(contender), dtype, device)
+        network.contender = contender
+        return network
 
     def _store_reference(self, name: str, dtype: torch.dtype) -> None:
         network = self._build(EAGER, dtype)

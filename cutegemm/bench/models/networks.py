@@ -27,6 +27,7 @@ class Network:
     auto_class: Any = transformers.AutoModel
     options: Mapping[str, Any] = {}  # of the model's constructor
     trains = False
+    contender = ""  # for a model that has an implementation of its own for some
 
     def __init__(
         self, config: Mapping[str, Any], compiler: Compiler, dtype: torch.dtype, device: str
@@ -36,7 +37,7 @@ class Network:
         torch.manual_seed(0)
         with torch.device(device):
             self.model = self.auto_class.from_config(
-                self.config, dtype=torch.bfloat16, attn_implementation="sdpa", **self.options
+                self.config, dtype=torch.bfloat16, **self.options
             )
         for name, parameter in self.model.named_parameters():
             if name.endswith("bias"):  # they start at zero, where a lost one would go unnoticed
@@ -54,6 +55,9 @@ class Network:
     def _tokens(self, *shape: int) -> Tensor:
         torch.manual_seed(1)
         return torch.randint(self.config.vocab_size, shape, device=self.device)
+
+    def _embeddings(self, case: Case) -> Tensor:
+        return self._normal(case.batch, case.tokens, self.config.hidden_size)
 
     def _inference(self, *inputs: Any) -> Step:
         return torch.no_grad()(lambda: {"output": self.compiled(*inputs)})
@@ -161,7 +165,7 @@ class Llama(Network):
             [self._normal(*shape) for _ in range(config.num_hidden_layers)] for _ in "kv"
         )
         cache = _Cache(keys, values, torch.arange(case.cached, length, device=self.device))
-        return self._inference(self._normal(case.batch, case.tokens, config.hidden_size), cache)
+        return self._inference(self._embeddings(case), cache)
 
 
 class Bert(Network):

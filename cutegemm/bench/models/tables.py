@@ -14,6 +14,7 @@ from cutegemm.bench.models.workloads import (
     EAGER,
     FLOAT32,
     FROZEN,
+    GROUPED,
     IN_FP8,
     INDUCTOR,
     OURS,
@@ -83,7 +84,7 @@ def _each(rows: Sequence[Row]) -> Iterator[tuple[Row, list[Text], str, Outcome]]
 
 def _time_table(model: str, rows: Sequence[Row]) -> Table:
     contenders = dict.fromkeys(name for row in rows for name in row.outcomes)
-    peers = [name for name in (EAGER, INDUCTOR, FROZEN, AUTOTUNED) if name in contenders]
+    peers = [name for name in (EAGER, INDUCTOR, GROUPED, FROZEN, AUTOTUNED) if name in contenders]
     versus = [f"over\n{peer}" for peer in peers]
     table = new_table(model, "", "", "ms", "spread", *versus, "error", "worst\nratio", "peak\nGiB")
     for row, names, name, outcome in _each(rows):

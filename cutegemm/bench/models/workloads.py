@@ -8,6 +8,7 @@ EAGER = "eager"
 INDUCTOR = "inductor"
 AUTOTUNED = "max-autotune"
 FROZEN = "freezing"  # Inductor, with the weights as constants
+GROUPED = "grouped_mm"  # Inductor, where the experts do not change to "batched_mm" for decoding
 OURS = "cutegemm"
 OURS_FP8 = "cutegemm-fp8"
 FP8_ROWS, FP8_BLOCKS = "cutegemm-fp8-row", "cutegemm-fp8-block"
@@ -97,6 +98,7 @@ WORKLOADS = {
             Case("decode, batch 1", 1, 1, cached=1023),
             Case("decode, batch 16", 16, 1, cached=1023),
         ),
+        (EAGER, INDUCTOR, GROUPED, OURS),
     ),
     "qwen3-moe-train": Workload(
         "trained experts", _QWEN3_30B_A3B, (Case("training step, 2 × 2048", 2, 2048),)
