@@ -6,10 +6,11 @@ happens in the backward pass, where the input's gradient is such a sum too.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutegemm.backend.checkpoints import may_join
 from cutegemm.backend.editor import Editor, erase_unused
@@ -26,7 +27,7 @@ from cutegemm.backend.nodes import (
     value,
 )
 from cutegemm.backend.products import factors, refusal
-from cutegemm.backend.thin import MM, MOST_RANK, is_scaling, origin, simplify_thin_products
+from cutegemm.backend.thin import MM, is_rank, is_scaling, origin, scaled, simplify_thin_products
 from cutegemm.ops.adapted import ADAPTED, TAILS
 from cutegemm.ops.product import INPUT_DTYPES
 from cutegemm.torch_private import sort_topologically
@@ -38,21 +39,20 @@ JOINS = "cutegemm_joins"  # a key of `Node.meta`, on a concatenation along K
 class Tail(NamedTuple):
     left: Node
     right: Node
-    scale: float
+    scales: tuple
 
 
 def join_adapters(graph: Graph, any_device: bool) -> None:
     tails: dict[Node, list[Tail]] = {}
     for thin in graph.find_nodes(op="call_function", target=MM):
-        rank = value(factors(thin)[0]).shape[1]
-        is_thin = isinstance(rank, int) and 0 < rank <= MOST_RANK and thin not in tails
+        is_thin = is_rank(value(factors(thin)[1]).shape[0]) and thin not in tails
         if not (is_thin and (found := _sum_after(thin))):
             continue
-        last, scale = found
+        last, scales = found
         bases = [x for x in _other_addends(last) if _is_base(x, thin, last, any_device)]
         if bases:
             base = min(bases, key=lambda x: len(tails.get(x, ())))
-            tails.setdefault(base, []).append(Tail(*factors(thin), scale))
+            tails.setdefault(base, []).append(Tail(*factors(thin), scales))
             _drop_addend(last)
     if not tails:
         return
@@ -83,17 +83,17 @@ def _is_sum(node: Node) -> bool:
     )
 
 
-def _sum_after(thin: Node) -> tuple[Node, float] | None:
-    """Follow a product to a sum. Return the form in which it enters that, and its factor."""
-    last, scale = thin, 1.0
+def _sum_after(thin: Node) -> tuple[Node, tuple] | None:
+    """Follow a product to a sum. Return the form in which it enters that, and its factors."""
+    last = thin
+    scales: tuple = ()
     while len(last.users) == 1:
         (user,) = last.users
         if _is_sum(user):
-            return last, scale
+            return last, scales
         if not (_passes_on(user) or is_scaling(user)):
             break
-        factor: Any = user.args[1] if is_scaling(user) else 1.0
-        last, scale = user, scale * factor
+        last, scales = user, scales + user.args[1:] * is_scaling(user)
     return None
 
 
@@ -120,18 +120,14 @@ def _addends(node: Node) -> Iterator[Node]:
 def _is_base(node: Node, thin: Node, last: Node, any_device: bool) -> bool:
     if node.target not in LAYERS or node.kwargs:
         return False
-    depth, rank = (value(factors(x)[0]).shape[1] for x in (node, thin))
-    is_alike = same_shape(value(node).shape, value(thin).shape) and isinstance(depth, int)
+    depth, rank = (value(factors(x)[1]).shape[0] for x in (node, thin))
+    is_alike = same_shape(value(node).shape, value(thin).shape) and statically_known_true(
+        depth > rank
+    )
     same_pass = is_backward(node) == is_backward(thin) and may_join(node, last)
     # peft keeps adapters in float32. Those are rounded, which only bfloat16 has the range for.
     has_range = value(node).dtype in (value(thin).dtype, torch.bfloat16)
-    return (
-        is_alike
-        and depth > rank
-        and same_pass
-        and has_range
-        and not refusal(node, any_device, True)
-    )
+    return is_alike and same_pass and has_range and not refusal(node, any_device, True)
 
 
 def _drop_addend(addend: Node) -> None:
@@ -168,12 +164,14 @@ def _extend(bases: dict[Node, list[Tail]]) -> None:
     for base in bases:
         head, parts = factors(base)[1], []
         by_columns = same_shape(value(head).stride()[:1], [1])  # the tail is laid out alike
-        for owner, (_, right, scale) in tails:
+        for owner, (_, right, scales) in tails:
             right = editor.transposed(right) if by_columns else right
             if owner is not base:
-                right = editor.call(aten.zeros_like.default, right)
-            elif scale != 1:
-                right = editor.call(aten.mul.Tensor, right, scale)
+                like = {"dtype": dtype, "device": value(right).device}
+                sizes = [editor.size(size, right) for size in value(right).shape]
+                right = editor.call(aten.full.default, sizes, 0, **like)
+            else:
+                right = scaled(right, scales, editor)
             parts.append(editor.cast(right, dtype))
         whole = continued(editor.transposed(head) if by_columns else head, parts, int(by_columns))
         base.args = *base.args[:-2], left, editor.transposed(whole) if by_columns else whole

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutegemm.backend.editor import Editor
 from cutegemm.backend.nodes import (
@@ -28,7 +29,21 @@ IN_THIRDS = "cutegemm_in_thirds"  # a key of `Node.meta`, on a call that is made
 
 
 def is_scaling(node: Node) -> bool:
-    return node.target is aten.mul.Tensor and isinstance(node.args[1], int | float)
+    """With `dynamic=True` the factor is a tensor of no dimensions."""
+    if node.target is not aten.mul.Tensor or not getattr(value(source(node)), "ndim", 0):
+        return False
+    factor = node.args[1]
+    return getattr(value(factor), "ndim", 1) == 0 if isinstance(factor, Node) else True
+
+
+def scaled(matrix: Node, factors: Iterable[Any], editor: Editor) -> Node:
+    for factor in factors:
+        matrix = editor.call(aten.mul.Tensor, matrix, factor)
+    return matrix
+
+
+def is_rank(size: int | torch.SymInt) -> bool:
+    return statically_known_true(size <= MOST_RANK) and statically_known_true(size > 0)
 
 
 def simplify_thin_products(graph: Graph, parts: Iterable[Node]) -> None:
@@ -40,9 +55,9 @@ def simplify_thin_products(graph: Graph, parts: Iterable[Node]) -> None:
             thin.add(product)
     for product in own:
         rows, columns = value(product).shape
-        if isinstance(columns, int) and columns <= MOST_RANK:
+        if is_rank(columns):
             _simplify(product, wide=0)
-        elif isinstance(rows, int) and rows <= MOST_RANK:
+        elif is_rank(rows):
             _simplify(product, wide=1)
 
 
@@ -57,10 +72,11 @@ def _simplify(product: Node, wide: int) -> None:
     operands, editor = list(factors(product)), Editor(product, place=product)
     is_turned = is_transpose(operands[wide])
     matrix = source(operands[wide]) if is_turned else operands[wide]
-    last, scale = matrix, 1.0
+    last = matrix
+    scales: list = []
     while is_reshape(last) or is_scaling(last) or _widens(last) or _narrows_back(last):
-        factor: Any = last.args[1] if is_scaling(last) else 1.0
-        last, scale = source(last), scale * factor
+        scales += last.args[1:] if is_scaling(last) else ()
+        last = source(last)
     dtype = value(product).dtype
     splits = value(last).dtype != dtype
     # In float16 the product alone might overflow, or underflow, where the scaled one does not.
@@ -72,7 +88,7 @@ def _simplify(product: Node, wide: int) -> None:
         result = editor.call(MM, *operands)
     else:
         result = _in_thirds(operands, 1 - wide, editor)
-    editor.replace(product, result if scale == 1 else editor.call(aten.mul.Tensor, result, scale))
+    editor.replace(product, scaled(result, scales, editor))
 
 
 def _in_thirds(operands: list[Node], dim: int, editor: Editor) -> Node:

@@ -21,8 +21,10 @@ from cutegemm.ops.gradients import Wanted, as_rows
 from cutegemm.ops.grouped_gemm import check_offsets, group_by_group, grouped_gemm
 from cutegemm.ops.operator import Output, check_tensor
 from cutegemm.ops.product import DTYPES, INPUT_DTYPES, Product, activation_terms, wide
-from cutegemm.ops.routing import COMBINE, ROUTE
+from cutegemm.ops.routing import COMBINE, MOST_WIDTH, ROUTE
 from cutegemm.ops.splits import Split
+
+WIDTHS = range(8, MOST_WIDTH + 1, 8)  # a row is gathered 16 bytes at a time
 
 
 def experts(
@@ -40,7 +42,7 @@ def experts(
     the halves of `gate_up[e]`. Gradients flow to all but `indices`, once.
 
     Args:
-        x: (..., H), float16 or bfloat16.
+        x: (..., H), float16 or bfloat16. H is a multiple of 8.
         gate_up, down: (E, 2 * I, H) and (E, H, I), read where they are.
         indices: (..., choices), int32 or int64. One that is not from 0 to E - 1 adds nothing.
         weights: Of the same shape, in any of the floating-point types of 16 or 32 bits.
@@ -52,7 +54,9 @@ def experts(
     _check(x, gate_up, down, indices, weights, activation)
     choices = (as_rows(each).contiguous() for each in (indices, weights))
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (x, gate_up, down, weights))
-    return _Experts.apply(as_rows(x), gate_up, down, *choices, activation, trains).view(x.shape)
+    return _Experts.apply(
+        as_rows(x).contiguous(), gate_up, down, *choices, activation, trains
+    ).view(x.shape)
 
 
 def _check(
@@ -81,8 +85,8 @@ def _check(
             f"indices and weights have shapes {tuple(indices.shape)} and {tuple(weights.shape)}: "
             f"pass the same number of choices for each of x's {tuple(x.shape[:-1])} tokens"
         )
-    if not down.numel():
-        raise ValueError("the experts' weights are empty: E, H and I have to be at least 1")
+    if not down.numel() or int(x.shape[-1]) not in WIDTHS:
+        raise ValueError(f"E and I have to be at least 1, and H a multiple of 8 up to {MOST_WIDTH}")
 
 
 class _Experts(torch.autograd.Function):
@@ -130,7 +134,7 @@ class GatheredGate(Product):
 
     name = "gathered_gate"
     results: ClassVar = None
-    any_layout = True
+    transposed = True
     roles: ClassVar = {"x": "a", "gate": "b", "tokens": "rows"}
 
     x: Tensor
@@ -149,6 +153,8 @@ class GatheredGate(Product):
             is_layer and (self.x.dim(), self.tokens.dim(), self.tokens.dtype) == (2, 1, torch.int32)
         ):
             raise ValueError("pass x of (T, H), two weights of (E, I, H), and int32 tokens")
+        if not self.x.is_contiguous() or self.x.shape[1] not in WIDTHS:
+            raise ValueError(f"x has to be contiguous, with a width in {WIDTHS}")
 
     def outputs(self) -> list[Output]:
         shape = self.tokens.shape[0], self.gate.shape[1]

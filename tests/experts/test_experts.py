@@ -114,7 +114,7 @@ def with_gradients(function, tensors, wide=False):
 
 
 @devices
-@pytest.mark.parametrize(("tokens", "width", "hidden"), [((2, 150), 136, 72), ((3,), 45, 13)])
+@pytest.mark.parametrize(("tokens", "width", "hidden"), [((2, 150), 136, 72), ((3,), 40, 13)])
 def test_results_and_gradients(tokens, width, hidden, device):
     tensors = layer(tokens, width, hidden, device)
     found = with_gradients(cutegemm.experts, tensors)
@@ -165,6 +165,11 @@ def test_bad_input(position, change, error, words):
     tensors[position] = change(tensors[position])
     with pytest.raises(error, match=words):
         cutegemm.experts(*tensors)
+
+
+def test_a_width_that_is_no_multiple_of_8_is_refused():
+    with pytest.raises(ValueError, match="multiple of 8"):
+        cutegemm.experts(*layer((4,), 20, 8))
 
 
 def small_qwen(implementation, device, **changes):

@@ -3,12 +3,13 @@ import torch
 
 from cutegemm.bench.models.accuracy import imitate_fp8, objection, relative_errors
 from cutegemm.bench.models.networks import NETWORKS
+from cutegemm.bench.models.variants import VARIANTS
 from cutegemm.bench.models.workloads import WORKLOADS, Case
 from tests.models.stand_ins import TINY
 
 
 def build(name, dtype=torch.bfloat16, compiler=lambda forward: forward):
-    return NETWORKS[name](TINY[name].config, compiler, dtype, "cpu")
+    return (NETWORKS | VARIANTS)[TINY[name].family](TINY[name].config, compiler, dtype, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ _PATTERNS = (
     (ATTENTION, "^cutegemm_attention"),
     (OUR_GEMM, r"^cutegemm_\d|^kernel_cutlass_reduce_partials"),
     (OTHER, "^triton_|^cutegemm_|^kernel_cutlass_"),
-    (CUBLAS, "fprop|convolve|implicit_gemm|GroupProblemShape"),  # cuDNN's, and torch's grouped one
-    (ATTENTION, "flash|fmha|sdpa|cudnn"),
+    (ATTENTION, "flash|fmha|sdpa|cudnn::fusion"),
+    (CUBLAS, "fprop|convolve|cudnn|enable_3x_kernel"),  # cuDNN's, and torch's grouped product
     (CUBLAS, "nvjet|cublas|xmma|gemm|gemv|cutlass::Kernel|splitKreduce"),
 )
 

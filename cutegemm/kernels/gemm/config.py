@@ -14,6 +14,7 @@ class Budget(NamedTuple):
     threads: int
     registers: int  # of a consumer's thread
     moves_registers: bool  # from the producers, which then take a whole warpgroup
+    producer_registers: int
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,12 @@ class KernelConfig:
         """The registers that a consumer's thread needs for them."""
         return self.consumer_rows * self.tile_n // WARPGROUP
 
-    def budget(self, partial: int = 0, producer_warps: int = 2) -> Budget:
+    def budget(
+        self,
+        partial: int = 0,
+        producer_warps: int = 2,
+        producer_registers: int = PRODUCER_REGISTERS,
+    ) -> Budget:
         """Share the registers out. `partial` counts those of the sums that wait to be promoted."""
         short = self.consumers == 3 or (self.consumers == 2 and self.accumulators + partial > 96)
         moves = short and self.blocks_per_sm == 1
@@ -132,5 +138,5 @@ class KernelConfig:
         warps = math.ceil(threads * self.blocks_per_sm / WARPGROUP)
         registers = min(SM_REGISTERS // WARPGROUP // warps, 255) // 8 * 8
         if moves:
-            registers += (registers - PRODUCER_REGISTERS) // self.consumers // 8 * 8
-        return Budget(threads, registers, moves)
+            registers += (registers - producer_registers) // self.consumers // 8 * 8
+        return Budget(threads, registers, moves, producer_registers)

@@ -102,7 +102,7 @@ def _stand_in(
         turns = not (has_k_last or transposed)
         pitch = (0, *layout[1])[-2 if has_k_last else -1]
         return lambda x, stream: _copy_floats(copier, x.mT if turns else x, layout, pitch, stream)
-    return lambda tensor, stream: padded_copy(tensor.t() if transposed else tensor, layout)
+    return lambda x, stream: padded_copy(x.mT if transposed and x.dim() > 1 else x, layout)
 
 
 def _copy_floats(copier: Kernel, tensor: Tensor, layout: Layout, pitch: int, stream: int) -> Tensor:

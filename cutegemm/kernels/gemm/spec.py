@@ -25,6 +25,7 @@ from cutegemm.kernels.parts.hardware import (
 
 BARRIER_BYTES = 8
 BULK_SCALES = 4  # in the 16 bytes to which a bulk copy's addresses and size are aligned
+GATHERING_REGISTERS = 40  # a producer's, which holds the indices of its rows
 MAX_STAGES = 8  # of a tile that is narrowed
 
 
@@ -172,8 +173,11 @@ class KernelSpec:
 
     @cached_property
     def budget(self) -> Budget:
-        has_helpers = self.signature.block_scaling or self.signature.gathers
-        return self.config.budget(self._partial_accumulators, 4 if has_helpers else 2)
+        if self.signature.gathers:
+            return self.config.budget(producer_warps=4, producer_registers=GATHERING_REGISTERS)
+        return self.config.budget(
+            self._partial_accumulators, 4 if self.signature.block_scaling else 2
+        )
 
     @property
     def spare_registers(self) -> int:

@@ -63,6 +63,11 @@ def test_inductor_keeps_the_parts_of_float32_apart(on_cpu):
         assert (mine - expected).norm() < 2**-20 * expected.norm()
 
 
+def test_inductor_compiles_a_gated_pair(on_cpu):
+    check(adapted(Decoder(WIDTH, HIDDEN), targets=["gate", "up"]), randn(40, WIDTH), dynamic=True)
+    assert with_tails() == ["adapted_gated_linear silu"]
+
+
 def test_two_adapters_a_halved_weight_and_checkpointing(log):
     def layer(x, w, a, b, c, d):
         def inside(x):

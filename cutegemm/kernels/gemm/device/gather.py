@@ -35,32 +35,39 @@ class GatherLoader:
 
     @cute.jit
     def load(self, work: Work, position: Uint32) -> None:
-        """Rows past the group's end are not loaded: their results are never stored."""
-        lane, tile_m = cute.arch.lane_idx(), self.spec.config.tile_m
+        """A turn's rows past the group's end repeat its last. Their results are never stored."""
+        row, tile_m = Int32(Uint32(cute.arch.lane_idx()) // LANES), self.spec.config.tile_m
         firsts = [self.warp * WARP + top for top in range(0, tile_m, WARPS * WARP)]
-        places = (cutlass.min(work.top + first + lane, work.bottom - 1) for first in firsts)
-        own = [at(self.indices, Int32, place)[0] for place in places]
+        turns = [self._indices(work.top + first + row, work.bottom - 1) for first in firsts]
         for step in cutlass.range(work.steps, unroll=1):
             stage = self.pipeline.wait_empty(position + step)
             for i in cutlass.range_constexpr(len(firsts)):
                 if work.top + firsts[i] < work.bottom:
-                    self._copy(own[i], firsts[i], work.k_tile(step), stage)
+                    self._copy(turns[i], firsts[i] + row, work.k_tile(step), stage)
             self.pipeline.publish_copies(position + step)
 
-    def _copy(self, own: Int32, first: Int32, k_tile: Int32, stage: Int32) -> None:
-        """Copy a step of 32 rows, whose indices the lanes hold. Past K's end it writes zeros."""
+    def _indices(self, first: Int32, last: Int32) -> list[Int32]:
+        places = (cutlass.min(first + i, last) for i in range(0, WARP, ROWS))
+        return [at(self.indices, Int32, place)[0] for place in places]
+
+    def _copy(self, indices: list[Int32], row: Int32, k_tile: Int32, stage: Int32) -> None:
+        """Copy this lane's part of a step of 32 rows. K ends on a whole unit, and zeros follow."""
         config, size = self.spec.config, self.spec.signature.item_bytes
-        row, unit = Uint32(cute.arch.lane_idx()) // LANES, Uint32(cute.arch.lane_idx()) % LANES
-        panels, pitch = config.tile_k * size // SWIZZLE_BYTES, self.mX.stride[0] * size
-        text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
+        unit, pitch = Int32(Uint32(cute.arch.lane_idx()) % LANES), Int32(self.mX.stride[0] * size)
+        panels = config.tile_k * size // SWIZZLE_BYTES
         for panel in range(panels):
-            start = (k_tile * panels + panel) * SWIZZLE_BYTES + Int32(unit) * TMA_ALIGNMENT
-            count = cutlass.max(cutlass.min(self.mX.shape[1] * size - start, TMA_ALIGNMENT), 0)
+            start = (k_tile * panels + panel) * SWIZZLE_BYTES + unit * TMA_ALIGNMENT
+            is_beyond = Int32(start >= self.mX.shape[1] * size)
             column = self.mX.iterator.toint() + Int64(start)
-            line = (stage * panels + panel) * config.tile_m + first + Int32(row)
-            for i in range(0, WARP, ROWS):
-                swizzled = Int32(unit ^ row + i % LANES) * TMA_ALIGNMENT
-                target = self.memory.toint() + (line + i) * SWIZZLE_BYTES + swizzled
-                source = column + Int64(cute.arch.shuffle_sync(own, Int32(row) + i)) * pitch
-                operands = [each.ir_value() for each in (target, source, count)]
-                llvm.inline_asm(None, operands, text, "r,l,r,~{memory}", has_side_effects=True)
+            line = (
+                self.memory.toint()
+                + ((stage * panels + panel) * config.tile_m + row) * SWIZZLE_BYTES
+            )
+            for i, index in zip(range(0, WARP, ROWS), indices, strict=True):
+                target = line + (unit ^ ((row + i % LANES) & LANES - 1)) * TMA_ALIGNMENT
+                text = (
+                    "{ .reg .pred p; .reg .b64 a; setp.ne.s32 p, $4, 0; mad.wide.s32 a, $1, $2, $3; "
+                    f"cp.async.cg.shared.global [$0+{i * SWIZZLE_BYTES}], [a], 16, p; }}"
+                )
+                operands = [x.ir_value() for x in (target, index, pitch, column, is_beyond)]
+                llvm.inline_asm(None, operands, text, "r,r,r,l,r,~{memory}", has_side_effects=True)

@@ -14,7 +14,6 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from cutegemm.kernels.gemm.config import PRODUCER_REGISTERS
 from cutegemm.kernels.gemm.device import gather, groups, roles, stream_k
 from cutegemm.kernels.gemm.device.any_width import AnyWidthMainLoop
 from cutegemm.kernels.gemm.device.arguments import Tensors, placeholders
@@ -146,7 +145,7 @@ def gemm_kernel(
 
     if warp >= producer_warp:
         if cutlass.const_expr(budget.moves_registers):
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(budget.producer_registers)
         if cutlass.const_expr(config.thread_loads):
             threads = ThreadLoader.create(spec, pipeline, operands, stages, policies)
             roles.produce(scheduler, threads)

@@ -10,7 +10,7 @@ from cutegemm.runtime.device import Device
 MOST_ROWS = 768  # of the activations. With more, unpacking the weight once is faster.
 TILE_ROWS = 128  # of the weight: two consumers
 MOST_STAGES = 6
-SPLITS = (1, 2, 3, 4, 6, 8)
+SPLITS = (1, 2, 3, 4, 6, 7, 8)
 START_DEPTH = 768  # a block's start and end take about as long as so much of K
 LONE_BLOCK = 1.12  # how much slower a block is if its SM has room for another
 
@@ -43,8 +43,16 @@ def choose_packed(problem: Problem, device: Device) -> Choice:
     def busiest(splits: int) -> float:
         """Return the busiest SM's part of K. Blocks on one SM hide each other's ends."""
         blocks = ceil_div(tiles, device.clusters[splits - 1])
+        if config.blocks_per_sm == 2:
+            blocks = min(blocks, 2 * ceil_div(tiles, _paired_clusters(splits, device)))
         share = LONE_BLOCK if blocks < config.blocks_per_sm else blocks
         ends = ceil_div(blocks, config.blocks_per_sm) * START_DEPTH
         return share * ceil_div(steps, splits) * config.tile_k + ends
 
     return Choice(config, True, min((x for x in SPLITS if device.clusters[x - 1]), key=busiest))
+
+
+def _paired_clusters(size: int, device: Device) -> int:
+    """Estimate the clusters that fit with two blocks on an SM, where each needs half the SMs."""
+    halves = {max(size // 2, 1), ceil_div(size, 2)}
+    return 2 * min(half * device.clusters[half - 1] for half in halves) // size
