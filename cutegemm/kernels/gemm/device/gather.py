@@ -66,7 +66,8 @@ class GatherLoader:
             for i, index in zip(range(0, WARP, ROWS), indices, strict=True):
                 target = line + (unit ^ ((row + i % LANES) & LANES - 1)) * TMA_ALIGNMENT
                 text = (
-                    "{ .reg .pred p; .reg .b64 a; setp.ne.s32 p, $4, 0; mad.wide.s32 a, $1, $2, $3; "
+                    "{ .reg .pred p; .reg .b64 a; setp.ne.s32 p, $4, 0; "
+                    "mad.wide.s32 a, $1, $2, $3; "
                     f"cp.async.cg.shared.global [$0+{i * SWIZZLE_BYTES}], [a], 16, p; }}"
                 )
                 operands = [x.ir_value() for x in (target, index, pitch, column, is_beyond)]
