@@ -4,27 +4,23 @@ The backward pass is SonicMoE's (Guo et al., 2025): the router's gradient comes 
 rows, so neither the gathered input nor the experts' results are saved.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegemm.kernels.gemm import terms
-from cutegemm.kernels.gemm.lowering import lower
-from cutegemm.kernels.gemm.problem import Problem
-from cutegemm.ops.activations import ACTIVATIONS, activate
-from cutegemm.ops.custom_op import autocast
+from cutegemm.ops.activations import ACTIVATIONS
 from cutegemm.ops.define import define
+from cutegemm.ops.gathered_gate import GATHERED_GATE, WIDTHS
 from cutegemm.ops.gradients import Wanted, as_rows
-from cutegemm.ops.grouped_gemm import check_offsets, group_by_group, grouped_gemm
-from cutegemm.ops.operator import Output, check_tensor
-from cutegemm.ops.product import DTYPES, INPUT_DTYPES, Product, activation_terms, wide
-from cutegemm.ops.routing import COMBINE, MOST_WIDTH, ROUTE
+from cutegemm.ops.grouped_gemm import grouped_gemm
+from cutegemm.ops.operator import Operator, Output
+from cutegemm.ops.product import DTYPES, INPUT_DTYPES
+from cutegemm.ops.routing import COMBINE, MOST_SLOTS, ROUTE
 from cutegemm.ops.splits import Split
-
-WIDTHS = range(8, MOST_WIDTH + 1, 8)  # a row is gathered 16 bytes at a time
 
 
 def experts(
@@ -47,134 +43,127 @@ def experts(
         indices: (..., choices), int32 or int64. One that is not from 0 to E - 1 adds nothing.
         weights: Of the same shape, in any of the floating-point types of 16 or 32 bits.
     """
-    given = {"x": x, "gate_up": gate_up, "down": down, "indices": indices, "weights": weights}
-    for name, tensor in given.items():
-        check_tensor(name, tensor)
-    x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-    _check(x, gate_up, down, indices, weights, activation)
-    choices = (as_rows(each).contiguous() for each in (indices, weights))
-    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (x, gate_up, down, weights))
-    return _Experts.apply(
-        as_rows(x).contiguous(), gate_up, down, *choices, activation, trains
-    ).view(x.shape)
+    return EXPERTS.call((x, gate_up, down, indices, weights, activation))[0]
 
 
-def _check(
-    x: Tensor, gate_up: Tensor, down: Tensor, indices: Tensor, weights: Tensor, activation: str
-) -> None:
-    """Refuse now what any of the steps would, so that nothing is launched."""
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}: pass one of {[*ACTIVATIONS]}")
-    if not (x.dtype == gate_up.dtype == down.dtype and x.dtype in INPUT_DTYPES):
-        raise TypeError(
-            f"x, gate_up and down are {x.dtype}, {gate_up.dtype} and {down.dtype}: "
-            "pass all in float16 or all in bfloat16"
+@dataclass(slots=True)
+class Experts(Operator):
+    name = "experts"
+    composite = True
+    saved_outputs = 6  # the first product's two halves, and what `Route` returns
+
+    x: Tensor
+    gate_up: Tensor
+    down: Tensor
+    indices: Tensor
+    weights: Tensor
+    activation: str = "silu"
+
+    def check(self) -> None:
+        x, gate_up, down, indices, weights, activation = self.arguments()
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            raise ValueError(f"activation is {activation!r}: pass one of {[*ACTIVATIONS]}")
+        if not (x.dtype == gate_up.dtype == down.dtype and x.dtype in INPUT_DTYPES):
+            raise TypeError(
+                f"x, gate_up and down are {x.dtype}, {gate_up.dtype} and {down.dtype}: "
+                "pass all in float16 or all in bfloat16"
+            )
+        if weights.dtype not in DTYPES:
+            raise TypeError(f"weights is {weights.dtype}: pass float16, bfloat16 or float32")
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices is {indices.dtype}: pass int32 or int64")
+        is_layer = x.dim() > 0 and down.dim() == 3 and x.shape[-1] == down.shape[1]
+        if not (is_layer and gate_up.shape == (len(down), 2 * down.shape[2], down.shape[1])):
+            raise ValueError(
+                f"x, gate_up and down have shapes {tuple(x.shape)}, {tuple(gate_up.shape)} and "
+                f"{tuple(down.shape)}: pass (..., H), (E, 2 * I, H) and (E, H, I)"
+            )
+        if (
+            not indices.dim()
+            or indices.shape != weights.shape
+            or indices.shape[:-1] != x.shape[:-1]
+        ):
+            raise ValueError(
+                f"indices and weights have shapes {tuple(indices.shape)} and "
+                f"{tuple(weights.shape)}: pass the same number of choices for each of x's tokens"
+            )
+        if not (down.numel() and indices.shape[-1]) or x.shape[-1] not in WIDTHS:
+            raise ValueError(
+                "E, I and the choices have to be at least 1, "
+                f"and H a multiple of 8 up to {WIDTHS[-1]}"
+            )
+        if indices.numel() > MOST_SLOTS:
+            raise ValueError(f"indices has over {MOST_SLOTS} elements: cut the tokens into parts")
+
+    def outputs(self) -> list[Output]:
+        result, slots = Output.row_major(self.x.shape, self.x.dtype), self.indices.numel()
+        if not self.saves:
+            return [result]
+        half = Output.row_major((slots, self.down.shape[2]), self.x.dtype)
+        places = math.prod(self.indices.shape[:-1]), self.indices.shape[-1]
+        shapes = self.down.shape[:1], (slots,), (slots,), places
+        return [result, half, half, *(Output.row_major(shape, torch.int32) for shape in shapes)]
+
+    def reference(self) -> list[Tensor]:
+        x, indices, weights = (
+            as_rows(x).contiguous() for x in (self.x, self.indices, self.weights)
         )
-    if weights.dtype not in DTYPES:
-        raise TypeError(f"weights is {weights.dtype}: pass float16, bfloat16 or float32")
-    if any(each.device != x.device for each in (gate_up, down, indices, weights)):
-        raise ValueError(f"x is on {x.device}, and another tensor is not: move it there")
-    is_layer = x.dim() > 0 and down.dim() == 3 and x.shape[-1] == down.shape[1]
-    if not (is_layer and gate_up.shape == (len(down), 2 * down.shape[2], down.shape[1])):
-        raise ValueError(
-            f"x, gate_up and down have shapes {tuple(x.shape)}, {tuple(gate_up.shape)} and "
-            f"{tuple(down.shape)}: pass (..., H), (E, 2 * I, H) and (E, H, I)"
-        )
-    if not indices.dim() or indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"indices and weights have shapes {tuple(indices.shape)} and {tuple(weights.shape)}: "
-            f"pass the same number of choices for each of x's {tuple(x.shape[:-1])} tokens"
-        )
-    if not down.numel() or int(x.shape[-1]) not in WIDTHS:
-        raise ValueError(f"E and I have to be at least 1, and H a multiple of 8 up to {MOST_WIDTH}")
-
-
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Tensor:
-        indices, weights, ctx.activation, trains = rest
-        ends, slots, tokens, places = ROUTE.call((indices, down.shape[0]))
-        fields = x, *gate_up.chunk(2, 1), tokens, ends, ctx.activation, trains
+        ends, _, tokens, places = routing = ROUTE.call((indices, len(self.down)))
+        fields = x, *self.gate_up.chunk(2, 1), tokens, ends, self.activation, self.saves
         hidden, *before = GATHERED_GATE.call(fields)
-        ctx.save_for_backward(x, gate_up, down, weights, ends, slots, tokens, places, *before)
-        return COMBINE.call((grouped_gemm(hidden, down.mT, ends), places, weights))[0]
+        (result,) = COMBINE.call((grouped_gemm(hidden, self.down.mT, ends), places, weights))
+        return [result.view(self.x.shape), *before, *(routing if self.saves else ())]
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate_up, down, weights, ends, slots, tokens, places, gate, up = ctx.saved_tensors
-        needs, activation = ctx.needs_input_grad, ACTIVATIONS[ctx.activation]
-        grads, scales = grad.index_select(0, tokens), weights.flatten()[slots, None].float()
-        of_hidden = grouped_gemm(grads, down, ends).float()  # before the router's weights
+    def flops(self) -> int:
+        return 6 * self.indices.numel() * self.down.shape[1] * self.down.shape[2]
+
+    def autocast(self) -> tuple[str, ...]:
+        return "x", "gate_up", "down"
+
+    def splits(self) -> Iterator[Split]:
+        for dim in range(self.x.dim() - 1):
+            yield Split(dim, dict.fromkeys(("x", "indices", "weights"), dim))
+
+    def needs_saved_outputs(self) -> bool:
+        return True
+
+    def save(self, ctx: Any, needs: Any, outputs: list[Tensor]) -> None:
+        ctx.save_for_backward(self.x, self.gate_up, self.down, self.weights, *outputs[1:])
+        ctx.activation = self.activation
+
+    @classmethod
+    def backward(cls, ctx: Any, needs: Any, *grads: Any) -> dict[str, Tensor | None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("experts has no second derivative: write it with grouped_gemm")
+        if grads[0] is None:
+            return {}
+        x, gate_up, down, weights, gate, up, ends, slots, tokens, places = ctx.saved_tensors
+        grad, scales = (
+            as_rows(grads[0]).index_select(0, tokens),
+            weights.flatten()[slots, None].float(),
+        )
+        of_hidden = grouped_gemm(grad, down, ends).float()  # before the router's weights
+        activation = ACTIVATIONS[ctx.activation]
         activated = activation.forward(gate.float())
         hidden, scaled = activated * up, of_hidden * scales
         halves = activation.backward(scaled * up, gate.float()), scaled * activated
         both = torch.cat([half.to(x.dtype) for half in halves], 1)
 
-        found: list[Tensor | None] = [None] * 7
-        if needs[0]:
-            (found[0],) = COMBINE.call((grouped_gemm(both, gate_up, ends), places, None))
-        if needs[1]:
-            rows = x.index_select(0, tokens)
-            found[1] = Wanted.like(gate_up).product(grouped_gemm, both.T, rows, offs=ends)
-        if needs[2]:
+        found: dict[str, Tensor | None] = {}
+        if needs.x:
+            rows = grouped_gemm(both, gate_up, ends)
+            found["x"] = COMBINE.call((rows, places, None))[0].view(x.shape)
+        if needs.gate_up:
+            rows = as_rows(x).index_select(0, tokens)
+            found["gate_up"] = Wanted.like(gate_up).product(grouped_gemm, both.T, rows, offs=ends)
+        if needs.down:
             rows = (hidden * scales).to(x.dtype)
-            found[2] = Wanted.like(down).product(grouped_gemm, grads.T, rows, offs=ends)
-        if needs[4]:
-            found[4] = (of_hidden * hidden).sum(1)[places].to(weights.dtype)
-        return tuple(found)
+            found["down"] = Wanted.like(down).product(grouped_gemm, grad.T, rows, offs=ends)
+        if needs.weights:
+            found["weights"] = (
+                (of_hidden * hidden).sum(1)[places].view(weights.shape).to(weights.dtype)
+            )
+        return found
 
 
-@dataclass(slots=True)
-class GatheredGate(Product):
-    """`gated_linear` of `x[tokens]`, with a pair of weights for each group of rows.
-
-    If it `keeps`, the two products follow. `tokens` is trusted to be `Route`'s.
-    """
-
-    name = "gathered_gate"
-    results: ClassVar = None
-    transposed = True
-    roles: ClassVar = {"x": "a", "gate": "b", "tokens": "rows"}
-
-    x: Tensor
-    gate: Tensor  # (E, I, H), as is the next
-    up: Tensor
-    tokens: Tensor
-    offs: Tensor
-    activation: str
-    keeps: bool
-
-    def check(self) -> None:
-        self.check_operands("x", "gate", "up")
-        check_offsets(self.offs, "m", self.gate.shape[:1])
-        is_layer = self.gate.shape == self.up.shape and self.gate.shape[2:] == self.x.shape[1:]
-        if not (
-            is_layer and (self.x.dim(), self.tokens.dim(), self.tokens.dtype) == (2, 1, torch.int32)
-        ):
-            raise ValueError("pass x of (T, H), two weights of (E, I, H), and int32 tokens")
-        if not self.x.is_contiguous() or self.x.shape[1] not in WIDTHS:
-            raise ValueError(f"x has to be contiguous, with a width in {WIDTHS}")
-
-    def outputs(self) -> list[Output]:
-        shape = self.tokens.shape[0], self.gate.shape[1]
-        return [Output.row_major(shape, self.x.dtype)] * (1 + 2 * self.keeps)
-
-    def reference(self) -> list[Tensor]:
-        rows = wide(self.x)[self.tokens]
-        gate, up = (group_by_group(rows, wide(w).mT, self.offs) for w in (self.gate, self.up))
-        return [activate(self.activation, gate) * up, *[gate, up] * self.keeps]
-
-    def problems(self, out: Tensor) -> list[Problem]:
-        inputs = {"a": self.x, "b": self.gate.mT, "up": self.up.mT, "offs": self.offs, "out": out}
-        epilogue = [*activation_terms(self.activation, self.keeps, gated=True), terms.Gate()]
-        return [lower(inputs, epilogue, groups="m", gathers=True)[0]._replace(m=len(out))]
-
-    def flops(self) -> int:
-        return 4 * self.tokens.shape[0] * self.gate.shape[1] * self.x.shape[1]
-
-    def splits(self) -> Iterator[Split]:
-        yield Split(1, {"gate": 1, "up": 1})
-
-
-GATHERED_GATE = define(GatheredGate)
+EXPERTS = define(Experts)

@@ -43,10 +43,16 @@ def mlp(
             check_tensor(name, tensor)
     if w_in.dim() != 2 or w_out.dim() != 2:
         raise ValueError("w_in or w_out is no matrix: pass (H, K) and (N, H)")
-    # On DTensors a collective may come between the layers' gradients, so they are not fused.
-    if not (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in first.values())
-    ) or is_sharded(x):
+    # On DTensors a collective may come between the layers' gradients, and chains are for 16 bits.
+    is_wide = x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+    if (
+        not (
+            torch.is_grad_enabled()
+            and any(t is not None and t.requires_grad for t in first.values())
+        )
+        or is_sharded(x)
+        or is_wide
+    ):
         if w_up is None:
             hidden = linear(x, w_in, b_in, activation=activation)
         else:

@@ -34,20 +34,14 @@ class Route(Operator):
     The sort is stable. The slots whose index names no expert come after the last expert's.
     """
 
-    name = "route"
+    name: ClassVar = None
     results: ClassVar = 4
 
     indices: Tensor  # (tokens, choices), contiguous
     experts: int
 
     def check(self) -> None:
-        indices = self.indices
-        if indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"indices is {indices.dtype}: pass int32 or int64")
-        if indices.dim() != 2 or not indices.is_contiguous() or indices.numel() > MOST_SLOTS:
-            raise ValueError(f"indices is no contiguous matrix of at most {MOST_SLOTS} elements")
-        if not 0 < self.experts <= MOST_SLOTS:
-            raise ValueError(f"there are {self.experts} experts: pass at least one")
+        """Its only caller has checked the arguments."""
 
     def outputs(self) -> list[Output]:
         rows = (self.indices.numel(),)

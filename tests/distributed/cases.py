@@ -70,6 +70,7 @@ def _packed(x, packed, bias):
 MAKERS = {
     "target": _targets,
     "attn_mask": lambda shape: torch.rand(shape) < 0.8,
+    "indices": lambda shape: torch.randint(SIZES["r"], shape),
     "offs": _int32(1, 1, 4),
     "kv_lengths": _int32(3, 11, 7),
     "block_table": _int32(3, 0, 1, 2, 2, 0),
@@ -93,6 +94,10 @@ CASES = {
     "vector b": Case(cg.gemm, "a:bmk b:k bias:m", "bmk"),
     "gated": Case(cg.gated_linear, "x:bmk w_gate:nk w_up:nk b_gate:n b_up:n", "bmn"),
     "mlp": Case(cg.mlp, "x:bmk w_in:hk w_out:nh b_in:h b_out:n residual:bmn", "bmh"),
+    "conv": Case(
+        partial(cg.conv2d, stride=2, activation="relu"), "x:bkmh weight:nk32 bias:n", "bn"
+    ),
+    "experts": Case(cg.experts, "x:bmd gate_up:r6d down:rd3 indices:bm2 weights:bm2", "bm"),
     "groups of m": Case(cg.grouped_gemm, "a:mk b:3kn offs:3", "nk"),
     "groups of n": Case(cg.grouped_gemm, "a:3mk b:kn offs:3", "mk"),
     "groups of k": Case(cg.grouped_gemm, "a:mk b:kn offs:3", "mn"),

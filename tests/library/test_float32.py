@@ -130,6 +130,12 @@ def test_shapes_as_matmul_takes_them(device, tf32):
             assert torch.equal(cutegemm.gemm(a, b), a @ b), (left, right)
 
 
+def test_mlp_trains():
+    x, w_in, w_out = (torch.randn(8, 8, requires_grad=True) for _ in range(3))
+    ours, theirs = cutegemm.mlp(x, w_in, w_out, activation="relu"), (x @ w_in.T).relu() @ w_out.T
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), w_in) for y in (ours, theirs)))
+
+
 @devices
 def test_gradients(device):
     shapes = (3, 50, 72), (40, 72), (40, 72), (24, 40), (24,)
