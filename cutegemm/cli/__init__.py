@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import cutegemm
 from cutegemm.encoding import spell_in_ascii_where_needed
 
-COMMANDS = ("demo", "bench", "explain", "tune", "layout", "doctor")
+COMMANDS = ("demo", "bench", "explain", "tune", "export", "layout", "doctor")
 # The module that runs the suites whose names begin with each word.
 SUITE_FAMILIES = {"attention": "attention", "rows": "rows", "loss": "rows", "int4": "int4"}
 
