@@ -25,8 +25,7 @@ from cutegemm.export.forms import standard_form
 from cutegemm.export.sizing import Sized, open_size
 from cutegemm.export.table import NATIVE, Entry, compile_table, make_table, run_compiler
 from cutegemm.export.tapes import NeedsTorch, check_launch
-from cutegemm.export.tracing import call_of, memory_order, replace_call
-from cutegemm.ops.define import definitions
+from cutegemm.export.tracing import memory_order, replacing_by
 from cutegemm.ops.operator import Operator
 from cutegemm.ops.product import DTYPES
 from cutegemm.runtime.device import Device
@@ -77,18 +76,14 @@ class _Entries:
     found: dict[str, Entry] = dataclasses.field(default_factory=dict)
 
     def rewrite(self, program: ExportedProgram) -> ExportedProgram:
-        ops = (getattr(torch.ops.cutegemm, name).default for name in definitions)
-        rewritten = program.run_decompositions({x: functools.partial(self._of, x) for x in ops})
+        with replacing_by(self._results):
+            rewritten = program.run_decompositions({})
         rewritten.example_inputs = program.example_inputs
         return rewritten
 
-    def _of(self, op: Any, *arguments: Any, **keywords: Any) -> Any:
-        call = call_of(op, arguments, keywords)
-        if (place := next(call.tensors())[1].device).type != DEVICE_TYPE:
-            raise ValueError(f"{op} is called on {place}: export the model on the GPU")
-        return replace_call(call, self._results)
-
     def _results(self, call: Operator) -> list[Tensor]:
+        if (place := next(call.tensors())[1].device).type != DEVICE_TYPE:
+            raise ValueError(f"{call.name} is called on {place}: export the model on the GPU")
         try:
             sized = open_size(call, self.max_rows)
             with ThreadPoolExecutor(1) as untraced:  # torch's modes belong to a thread

@@ -64,6 +64,8 @@ class EmulatedGpu:
         with self._lock:
             self.calls[name] += 1
             try:
+                if name.startswith("cuTensorMapEncode"):
+                    return self._encode(name, arguments[:16]) or 0
                 method = getattr(self, name)
                 return method(*arguments[: method.__code__.co_argcount - 1]) or 0
             except BaseException as error:
@@ -112,10 +114,10 @@ class EmulatedGpu:
         runtime, handle = self._kernels[kernel]
         _call(runtime, "cudaFuncSetAttribute", handle, attribute, value)
 
-    def cuTensorMapEncodeTiled(self, place, dtype, rank, address, a, b, c, d, e, f, g, h):
-        assert self._contexts and place % 64 == 0
-        _call(self._encoder, "cuTensorMapEncodeTiled", place, dtype, rank, address, *(a, b, c, d), *(e, f, g, h))
-        self._mapped.append(address)
+    def _encode(self, name, arguments):
+        assert self._contexts and arguments[0] % 64 == 0
+        _call(self._encoder, name, *arguments)
+        self._mapped.append(arguments[3])
 
     def cuLaunchKernelEx(self, configuration, kernel, parameters, stream):
         runtime, handle = self._kernels[kernel]

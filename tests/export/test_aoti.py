@@ -60,7 +60,9 @@ def export(model, x, **dynamic):
 def test_a_package_launches_our_kernels(on_cpu, tmp_path):
     model, x = Block(64), torch.randn(2, 3, 65).half()
     program = export(model, x, d0=Dim.DYNAMIC, d1=Dim.DYNAMIC)
-    path = aoti.compile_and_package(program, tmp_path / "model.pt2", max_rows=8)
+    quick = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
+    quick["aot_inductor.compile_wrapper_opt_level"] = "O0"
+    path = aoti.compile_and_package(program, tmp_path / "model.pt2", max_rows=8, inductor_configs=quick)
     package = torch._inductor.aoti_load_package(path)
     for shape, launches in (((2, 3), 3), ((1, 1), 3), ((3, 4), 6)):
         x, on_cpu.launches = torch.randn(*shape, 65).half(), []

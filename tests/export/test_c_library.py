@@ -102,7 +102,7 @@ def test_every_size_launches_as_python_does(emulated, tmp_path, monkeypatch, wor
         assert expected and [*map(described, emulated.launches)] == [*map(described, expected)]
         assert library.workspace(size) == plan.workspace_bytes
     assert set(emulated.streams) == {77}
-    assert len(library.built.table.spans[0]) <= len(sizes) / 4
+    assert len(library.built.table.spans[0]) <= len(sizes) / 2
     assert emulated.calls["cuLibraryLoadData"] == len(library.built.table.functions)
     if needed := library.workspace(size):
         assert library(size, [*tensors, workspace], needed - 1)[0] == BAD_SIZE

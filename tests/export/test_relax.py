@@ -62,6 +62,7 @@ def build(gpu, tmp_path, monkeypatch):
     """With the emulator, TVM's own kernels and all the tensors are on the CPU."""
     if gpu:
         monkeypatch.setenv("CC", f"{os.environ['CC']} -DCUTEGEMM_DEVICE_TYPE=kDLCPU")
+        monkeypatch.setenv("CXX", "c++")  # or TVM would take all of CC for a program's name
         gpu.any_memory = True
     target, device = ("llvm", tvm.cpu()) if gpu else ("cuda", tvm.cuda())
 

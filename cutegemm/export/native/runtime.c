@@ -72,6 +72,8 @@ struct map {
   void *address;
   uint64_t extents[5], strides[4];
   uint32_t type, rank, box[5], steps[5], interleave, swizzle, promotion, fill;
+  uint32_t channels, pixels; /* of an im2col map, which has no box */
+  int32_t lower[3], upper[3];
 };
 
 /* The driver. */
@@ -100,6 +102,8 @@ struct configuration { /* CUlaunchConfig */
   X(cuKernelSetAttribute, int, int, void *, int)                                                 \
   X(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,   \
     const uint32_t *, const uint32_t *, int, int, int, int)                                      \
+  X(cuTensorMapEncodeIm2col, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,  \
+    const int32_t *, const int32_t *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)  \
   X(cuLaunchKernelEx, const struct configuration *, void *, void **, void **)
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
@@ -255,6 +259,18 @@ static int check_pointers(const struct entry *entry, const uint32_t *tape, void 
   return CUTEGEMM_OK;
 }
 
+static int encode(void *place, const uint32_t *words) {
+  struct map m;
+  memcpy(&m, words, sizeof m);
+  if (m.pixels)
+    CUDA(cuTensorMapEncodeIm2col, place, m.type, m.rank, m.address, m.extents, m.strides, m.lower,
+         m.upper, m.channels, m.pixels, m.steps, m.interleave, m.swizzle, m.promotion, m.fill);
+  else
+    CUDA(cuTensorMapEncodeTiled, place, m.type, m.rank, m.address, m.extents, m.strides, m.box,
+         m.steps, m.interleave, m.swizzle, m.promotion, m.fill);
+  return CUTEGEMM_OK;
+}
+
 /* Makes the launch at `*tape`, and moves on to the next. */
 static int play(uint32_t **tape, int device, void *stream) {
   _Alignas(128) char maps[MAX_MAPS][128];
@@ -273,12 +289,8 @@ static int play(uint32_t **tape, int device, void *stream) {
     parameters[i] = at;
     at += function->words[i];
     if (function->words[i]) continue;
-    struct map map;
-    memcpy(&map, at, sizeof map);
-    at += sizeof map / sizeof *at;
-    parameters[i] = maps[map_count++];
-    CUDA(cuTensorMapEncodeTiled, parameters[i], map.type, map.rank, map.address, map.extents,
-         map.strides, map.box, map.steps, map.interleave, map.swizzle, map.promotion, map.fill);
+    TRY(encode(parameters[i] = maps[map_count++], at));
+    at += sizeof(struct map) / sizeof *at;
   }
   *tape = at;
 
