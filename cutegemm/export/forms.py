@@ -16,6 +16,7 @@ from torch import Tensor
 from cutegemm.kernels.attention.arguments import MAX_LENGTH
 from cutegemm.ops.activations import ACTIVATIONS, is_traced
 from cutegemm.ops.attention import Attention
+from cutegemm.ops.conv import Conv
 from cutegemm.ops.cross_entropy import HeadLoss
 from cutegemm.ops.gated_linear import GatedLinear
 from cutegemm.ops.gemm import Gemm
@@ -89,6 +90,19 @@ def _gated_linear(call: GatedLinear) -> list[Tensor]:
     return [_activate(call.activation, gate) * up, gate, up]
 
 
+def _conv(call: Conv) -> list[Tensor]:
+    if call.mean is not None:
+        _refuse("a convolution with a fused batch norm", "export the model, not the backend's graph")
+    window, x, padding = call.window, call.x, (call.top, call.left)
+    if padding != (call.bottom, call.right):
+        x, padding = window.padded(x), (0, 0)
+    is_own = call.bias is None or call.bias.dtype == x.dtype  # the node's bias has its type
+    total = F.conv2d(x, call.weight, call.bias if is_own else None, padding=padding, **window.in_torch)
+    if call.bias is not None and not is_own:
+        total = _add(total, call.bias[:, None, None])
+    return [_activate(call.activation, _add(total, call.residual))]
+
+
 def _attention(call: Attention) -> list[Tensor]:
     for name in ("block_table", "kv_lengths", "cu_seq_q"):
         if getattr(call, name) is not None:
@@ -158,6 +172,7 @@ def _linear_cross_entropy(call: HeadLoss) -> list[Tensor]:
 FORMS: dict[type[Operator], Callable[[Any], list[Tensor]]] = {
     Gemm: _gemm,
     GatedLinear: _gated_linear,
+    Conv: _conv,
     Attention: _attention,
     Norm: _norm,
     AddNorm: _norm,

@@ -10,11 +10,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from cutegemm.ops import gated_linear, gemm, norms
+from cutegemm.ops import conv, gated_linear, gemm, norms
 from cutegemm.ops.operator import Operator
+from cutegemm.ops.windows import parse_window
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Padding = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Named(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op"):
@@ -60,6 +62,31 @@ class GatedLinear(Named, frozen=True, tag="gated_linear"):
         weight, bias = self.tensor(self.n, self.k), self.optional(self.bias, self.n)
         x = self.tensor(size, self.k)
         return gated_linear.GatedLinear(x, weight, weight, self.activation, bias, bias)
+
+
+class Conv2d(Named, frozen=True, tag="conv2d"):
+    """The images and the weight have their channels last. A pair is a height and a width."""
+
+    in_channels: Size
+    out_channels: Size
+    image: tuple[Size, Size]
+    kernel: tuple[Size, Size]
+    stride: tuple[Size, Size] = (1, 1)
+    padding: tuple[Padding, Padding] = (0, 0)
+    dilation: tuple[Size, Size] = (1, 1)
+    bias: bool = False
+    residual: bool = False
+    activation: str | None = None
+
+    def __call__(self, size: int) -> Operator:
+        x = self.tensor(size, *self.image, self.in_channels).permute(0, 3, 1, 2)
+        weight = self.tensor(self.out_channels, *self.kernel, self.in_channels).permute(0, 3, 1, 2)
+        window = parse_window(self.kernel, self.stride, self.padding, self.dilation)
+        window.check(x, self.kernel)
+        call = conv.Conv(x, weight, *window.fields)
+        call.bias, call.activation = self.optional(self.bias, self.out_channels), self.activation
+        call.residual = call.outputs()[0].empty(x) if self.residual else None
+        return call
 
 
 class RmsNorm(Named, frozen=True, tag="rms_norm"):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnxruntime
 
 import cutegemm
-from cutegemm.export.operators import parse
+from cutegemm.export.operators import Conv2d, parse
 from cutegemm.export.table import (
     NATIVE,
     CompilerError,
@@ -34,8 +34,8 @@ class Provider(NamedTuple):
     taken: Counter[str]  # how many of the model's nodes each operator serves
 
 
-def build_provider(model: Path, most_rows: int, device: Device) -> Provider:
-    """Where a model's shapes leave the rows open, every number up to `most_rows` gets a plan."""
+def build_provider(model: Path, max_rows: int, max_batch: int, device: Device) -> Provider:
+    """Where shapes leave the rows or a convolution's batch open, each number gets a plan."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         _compile(folder)
@@ -45,10 +45,10 @@ def build_provider(model: Path, most_rows: int, device: Device) -> Provider:
                 f"{model} has no MatMul, Gemm or Conv that the provider takes: it needs a constant "
                 "weight in float16 or bfloat16"
             )
-        entries = [
-            Entry(f"{words}@{size}", parse(words), range(size or 1, (size or most_rows) + 1))
-            for words, size in dict.fromkeys((words, int(size)) for _, words, size in listed)
-        ]
+        entries = []
+        for words, size in dict.fromkeys((words, int(size)) for _, words, size in listed):
+            most = size or (max_batch if isinstance(parse(words), Conv2d) else max_rows)
+            entries.append(Entry(f"{words}@{size}", parse(words), range(size or 1, most + 1)))
         table = make_table(entries, device)
         taken = Counter(words for stage, words, _ in listed if stage == "taken")
         return Provider(_link(table, folder, "provider.so").read_bytes(), table, taken)

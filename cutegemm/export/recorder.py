@@ -33,8 +33,8 @@ from cutegemm.runtime.compiler import ENTRY
 
 MAX_ATTRIBUTES, MAX_MAPS, MAX_PARAMETERS = 8, 32, 256  # of a launch, as in native/runtime.c
 _LAUNCH, _ATTRIBUTE = struct.Struct("<9I"), struct.Struct("<4I")
-_MAP = struct.Struct("<Q5Q4Q2I5I5I4I2I3i3i")
-_MARK = b"cutegemm's map: "  # and its number, where the host code expects a tensor map
+_MAP = struct.Struct("<Q5Q4Q2I5I5I4I")
+_MARK = b"\x89tensor"  # and its number, in the place of a tensor map's address
 
 
 @dataclass(eq=False)
@@ -48,11 +48,14 @@ class Function:
     attributes: dict[int, int] = field(default_factory=dict)
 
 
+@dataclass
 class Tape:
-    """One call's launches. `functions` numbers the kernels of a whole library."""
+    """One call's launches. The host code gets tensor maps full of `filler`, and may edit them."""
 
-    def __init__(self, functions: dict[Function, int]) -> None:
-        self.functions, self.launches = functions, list[bytes]()
+    functions: dict[Function, int]  # the numbers of a whole library's kernels
+    filler: bytes
+    launches: list[bytes] = field(default_factory=list)
+    maps: list[bytes] = field(default_factory=list)  # as they were launched, less their marks
 
 
 class Recorder:
@@ -80,7 +83,6 @@ class Recorder:
             return ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
         if not (name := symbol.lstrip("_")).startswith("cu"):
             return None
-        tensor, steps = (c_void_p, c_int, c_uint, c_size_t, Sizes, Sizes), (Counts, *[c_int] * 4)
         methods: dict[str, tuple] = {
             "cuda_dialect_init_library_once": (self._load, Pointers, c_void_p, c_void_p),
             "cudaGetDevice": (self._zero, Ints),
@@ -88,8 +90,10 @@ class Recorder:
             "cudaDeviceGetAttribute": (self._describe, Ints, c_int),
             "cudaLibraryGetKernel": (self._find, Pointers, c_void_p, c_char_p),
             "cudaKernelSetAttributeForDevice": (self._set, c_size_t, c_int, c_int),
-            "cuTensorMapEncodeTiled": (self._tiled, *tensor, Counts, *steps),
-            "cuTensorMapEncodeIm2col": (self._im2col, *tensor, Ints, Ints, c_uint, c_uint, *steps),
+            "cuTensorMapEncodeTiled": (
+                *(self._encode, c_void_p, c_int, c_uint, c_size_t),
+                *(Sizes, Sizes, Counts, Counts, *[c_int] * 4),
+            ),
             "cudaLaunchKernelEx": (self._launch, POINTER(Configuration), c_size_t, Pointers),
         }
         method, *types = methods.get(name, (functools.partial(_refuse, name),))
@@ -124,20 +128,13 @@ class Recorder:
         if attribute != SHARED_LIMIT:
             self._functions[handle - 1].attributes[attribute] = value
 
-    def _tiled(self, *arguments: Any) -> None:
-        rank, box = arguments[2], arguments[6]
-        self._encode(*arguments[:6], box[:rank], *arguments[7:], *[0] * 8)
-
-    def _im2col(self, *arguments: Any) -> None:
-        rank, (lower, upper, channels, pixels) = arguments[2], arguments[6:10]
-        corners = *_padded(lower[: rank - 2], 3), *_padded(upper[: rank - 2], 3)
-        self._encode(*arguments[:6], [], *arguments[10:], channels, pixels, *corners)
-
     def _encode(self, place: int, dtype: int, rank: int, address: int, *rest: Any) -> None:
         extents, strides, box, steps, *settings = rest
-        sizes = *_padded(extents[:rank], 5), *_padded(strides[: rank - 1], 4)
-        walk = *_padded(box, 5), *_padded(steps[:rank], 5)
-        ctypes.memmove(place, (_MARK + bytes([len(self._maps)])).ljust(SIZE, b"\0"), SIZE)
+        unused = [0] * (5 - rank)
+        sizes = *extents[:rank], *unused, *strides[: rank - 1], *unused
+        walk = *box[:rank], *unused, *steps[:rank], *unused
+        marked = (_MARK + bytes([len(self._maps)])).ljust(SIZE, self._tape.filler)
+        ctypes.memmove(place, marked, SIZE)
         self._maps.append(_MAP.pack(address, *sizes, dtype, rank, *walk, *settings))
 
     def _launch(self, configuration: Any, handle: int, parameters: Any) -> None:
@@ -155,17 +152,14 @@ class Recorder:
             value = ctypes.string_at(parameters[i], size)
             if size == SIZE and value.startswith(_MARK):
                 function.maps.add(i)
+                tape.maps.append(tape.filler * 8 + value[8:])
                 value = self._maps[value[len(_MARK)]]
             elif _MARK in value:
-                _refuse("a kernel with a tensor map inside a structure")
+                _refuse("a kernel whose tensor map is not a parameter of its own")
             parts.append(value + bytes(-size % 4))
         if count > MAX_ATTRIBUTES or len(function.maps) > MAX_MAPS or i >= MAX_PARAMETERS:
             _refuse("a kernel with so many parameters")
         tape.launches.append(b"".join(parts))
-
-
-def _padded(values: list[int], length: int) -> list[int]:
-    return values + [0] * (length - len(values))
 
 
 def _refuse(what: str) -> None:

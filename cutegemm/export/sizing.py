@@ -11,6 +11,7 @@ from cutegemm.export.table import MAX_SIZES
 from cutegemm.export.tapes import NeedsTorch
 from cutegemm.export.tracing import memory_order
 from cutegemm.ops.attention import Attention
+from cutegemm.ops.conv import Conv
 from cutegemm.ops.gated_linear import GatedLinear
 from cutegemm.ops.gemm import Gemm
 from cutegemm.ops.norms import AddNorm, Norm
@@ -25,6 +26,7 @@ ROWS: dict[type[Operator], tuple[str, ...]] = {
     Norm: ("x", "residual"),
     AddNorm: ("x", "residual"),
     Attention: (),
+    Conv: (),
     Rope: (),
     Softmax: (),
 }

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cutegemm.emulator.tensor_map import SIZE
 from cutegemm.export.recorder import Function, Tape
 from cutegemm.ops.attention_call import AttentionCall
-from cutegemm.ops.operator import Launch, Operator
+from cutegemm.ops.operator import Operator
 from cutegemm.runtime.cache import Kernel
 from cutegemm.runtime.device import Device
 
@@ -58,10 +59,17 @@ class _Workspace:
 
 
 class _NoCopies(TorchFunctionMode):
+    """A launcher may ask torch for a temporary, but not have it write one."""
+
+    def __init__(self, workspace: _Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.data_ptr:
             raise NeedsTorch("the call first copies a tensor that TMA cannot address")
-        return func(*args, **(kwargs or {}))
+        x = func(*args, **(kwargs or {}))
+        return self._workspace(x.shape, x.stride(), x.dtype) if func is Tensor.new_empty else x
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
@@ -75,37 +83,40 @@ def extents(call: Operator) -> list[int]:
     return [_extent(*layout) for layout in (*inputs, *call.outputs())]
 
 
-def _launcher(call: Any, device: Device, kernels: list[Kernel], workspace: _Workspace) -> Launch:
-    given = {"kernels": kernels} if isinstance(call, AttentionCall) else {"kernel": kernels[0]}
-    return call.launcher(call.plan(device), allocate=workspace, **given)
+class _Launcher:
+    """A call's own launcher, on other kernels and on addresses that are only numbers."""
 
+    def __init__(self, call: Any, device: Device, kernels: Sequence[Kernel]) -> None:
+        self.call, self.workspace = call, _Workspace()
+        given: dict[str, Any] = dict(zip(("kernel", "copier"), kernels, strict=False))
+        given = {"kernels": kernels} if isinstance(call, AttentionCall) else given
+        self.launch = call.launcher(call.plan(device), allocate=self.workspace, **given)
 
-def _launch(call: Operator, launch: Launch, pointers: Iterable[int], stream: Any) -> None:
-    arguments, left = call.arguments(), iter(pointers)
-    values = [next(left) if isinstance(x, Tensor) else x for x in arguments]
-    with _NoCopies():
-        launch(arguments, [*values, *left], stream)
+    def __call__(self, pointers: list[int], stream: Any) -> None:
+        """The last pointer is the workspace."""
+        arguments, left = self.call.arguments(), iter(pointers[:-1])
+        values = [next(left) if isinstance(x, Tensor) else x for x in arguments]
+        self.workspace.reset(pointers[-1])
+        with _NoCopies(self.workspace):
+            self.launch(arguments, [*values, *left], stream)
 
 
 def check_launch(call: Operator, device: Device) -> None:
     """Raise `NeedsTorch` if that is so, and compile nothing."""
-    workspace, kernels = _Workspace(), [lambda *_: None] * len(call.kernels(device))
-    workspace.reset(0)
-    _launch(call, _launcher(call, device, [*kernels], workspace), [0] * len(extents(call)), 0)
+    kernels = [lambda *_: None] * len(call.kernels(device))
+    _Launcher(call, device, kernels)([0] * (len(extents(call)) + 1), 0)
 
 
 def record(
     size: int, call: Operator, device: Device, kernels: list[Kernel], functions: dict[Function, int]
 ) -> Span:
     """Launch twice, at other addresses. The words that change show where each pointer goes."""
-    workspace, sizes, tapes = _Workspace(), extents(call), []
-    launch = _launcher(call, device, kernels, workspace)
-    for moved in (0, 1):
-        *pointers, last = (APART * (1 + moved * (i + 1)) for i in range(len(sizes) + 1))
-        workspace.reset(last)
-        _launch(call, launch, pointers, tape := Tape(functions))
-        head = struct.pack(f"<{len(sizes) + 1}QI", *sizes, workspace.size, len(tape.launches))
-        tapes.append(np.frombuffer(head + b"".join(tape.launches), np.uint32))
+    launch, sizes = _Launcher(call, device, kernels), extents(call)
+    launch([APART] * (len(sizes) + 1), zeros := Tape(functions, b"\x00"))
+    launch([APART * (i + 2) for i in range(len(sizes) + 1)], ones := Tape(functions, b"\xff"))
+    edits, workspace = _edits(zeros, ones), launch.workspace
+    head = struct.pack(f"<{len(sizes) + 1}Q2I", *sizes, workspace.size, len(edits), len(ones.launches))
+    tapes = [np.frombuffer(b"".join((head, edits.tobytes(), *x.launches)), np.uint32) for x in (zeros, ones)]
 
     (high,) = np.nonzero(tapes[1] != tapes[0])
     steps, rest = np.divmod((tapes[1] - tapes[0])[high], APART >> 32)
@@ -115,6 +126,18 @@ def record(
     words[high] -= APART >> 32
     addresses = np.stack((high - 1, steps - 1), 1).astype(np.uint32)
     return Span(size, size, words, np.zeros_like(words), addresses, workspace.size)
+
+
+def _edits(zeros: Tape, ones: Tape) -> np.ndarray:
+    """List what the host code does to the driver's tensor maps, as it does for im2col mode.
+
+    A row has a map's number, one of its words, the bits that are kept and the bits that are set.
+    """
+    added, kept = (np.frombuffer(b"".join(x.maps), np.uint32) for x in (zeros, ones))
+    if (added & ~kept).any():
+        raise NotImplementedError("cutegemm cannot export host code that computes with a tensor map")
+    (edited,) = np.nonzero(added | ~kept)
+    return np.stack((*np.divmod(edited, SIZE // 4), kept[edited], added[edited]), 1).astype(np.uint32)
 
 
 def join(calls: Iterable[Span]) -> Iterator[Span]:

@@ -64,7 +64,8 @@ def build(folder: Path, batch: int, names: list[str]) -> None:
         with target:
             built = tvm.compile(ready, target, relax_pipeline=relax.get_default_pipeline(target))
             built.export_library(str(folder / f"{name}-{batch}.so"))
-        print(f"Wrote {folder / f'{name}-{batch}.so'}, with {ready.script().count('cutegemm_')} calls of cutegemm.")
+        calls = ready["main"].script().count("cutegemm_")
+        print(f"Wrote {name}-{batch}.so, with {calls} calls of cutegemm.")
 
 
 def run(folder: Path, batch: int, names: list[str], pretrained: bool) -> None:

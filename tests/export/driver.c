@@ -28,12 +28,6 @@ FORWARD(cuTensorMapEncodeTiled, (CUtensorMap *map, CUtensorMapDataType type, cuu
         const cuuint32_t *steps, CUtensorMapInterleave a, CUtensorMapSwizzle b,
         CUtensorMapL2promotion c, CUtensorMapFloatOOBfill d),
         U map, type, rank, U address, U extents, U strides, U box, U steps, a, b, c, d)
-FORWARD(cuTensorMapEncodeIm2col, (CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
-        void *address, const cuuint64_t *extents, const cuuint64_t *strides, const int *lower,
-        const int *upper, cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
-        CUtensorMapInterleave a, CUtensorMapSwizzle b, CUtensorMapL2promotion c,
-        CUtensorMapFloatOOBfill d), U map, type, rank, U address, U extents, U strides, U lower,
-        U upper, channels, pixels, U steps, a, b, c, d)
 FORWARD(cuMemAlloc, (CUdeviceptr *block, size_t bytes), U block, bytes)
 FORWARD(cuMemFree, (CUdeviceptr block), block)
 FORWARD(cuMemcpyHtoD, (CUdeviceptr to, const void *from, size_t bytes), to, U from, bytes)

@@ -20,6 +20,10 @@ from cutegemm.runtime.device import H100_SXM
 OK, BAD_SIZE, BAD_POINTER, CUDA_ERROR = range(4)
 FUSED = "linear n=64 k=64 dtype=fp16 bias residual activation=relu"
 
+CONV = "conv2d in_channels=64 out_channels=64 image=5x4 kernel=3x3 stride=2x1 padding=1x1 dtype=fp16"
+CONV += " bias residual activation=relu"
+STEM = CONV.replace("in_channels=64", "in_channels=3")  # whose operands a kernel copies first
+
 
 class Loaded:
     """A library with one operator, `op`."""
@@ -55,6 +59,8 @@ class Loaded:
     [
         (FUSED, range(1, 17)),
         ("gated_linear n=64 k=64 bias", range(3, 6)),
+        (CONV, range(1, 3)),
+        (STEM, range(2, 3)),
         ("layer_norm n=72 dtype=fp16", range(1, 6)),
         pytest.param("rms_norm n=64 eps=0.5", range(1, 6), marks=pytest.mark.sweep),
         pytest.param("linear n=9 k=8 post_residual", range(1, 6), marks=pytest.mark.sweep),

@@ -30,6 +30,7 @@ CONSTANTS = {
     **{name: random.normal(0, 1 / 8, (64, 64)) for name in ("w", "v")},
     **{"b": random.normal(size=64), "column": random.normal(size=(4, 1))},
     **{"f": random.normal(0, 1 / 24, (64, 64, 3, 3))},
+    "line": random.normal(size=(8, 64, 2)),
     **{"half": 0.5, "one": 1, "root": 2**0.5, "near": 1.4},
 }
 LINEAR = "linear n=64 k=64 dtype=fp16"
@@ -109,7 +110,7 @@ def run(gpu, compiled_once, tmp_path):
             np.testing.assert_allclose(ours, theirs, rtol=5e-3, atol=5e-3, strict=True)
 
     def build(*graph):
-        built = provider.build_provider(model := save(tmp_path, *graph), 16, H100_SXM)
+        built = provider.build_provider(model := save(tmp_path, *graph), 16, 2, H100_SXM)
         Path(library).write_bytes(built.binary)
         onnxruntime.register_execution_provider_library(library, library)
         stack.callback(onnxruntime.unregister_execution_provider_library, library)
@@ -158,6 +159,32 @@ def test_static_shapes_are_fused_through_reshapes(run):
     taken, check = run(layer("x", "r", "y"), inputs, "float16[2, 4, 64] y")
     assert taken == {f"{LINEAR} bias residual activation=relu": 1}
     check((2, 4, 64), (2, 4, 64))
+
+
+def test_convolutions_keep_their_channels_last(run, gpu):
+    block = "{0}1 = Conv<pads=[1, 1, 1, 1]>({1}, f, b)\n {0}2 = Add({0}1, r)\n {0} = Relu({0}2)\n"
+    inputs = "float16[n, 64, 3, 4] x, float16[n, 64, 3, 4] r"
+    taken, check = run(block.format("h", "x") + block.format("y", "h"), inputs, "float16[] y")
+    ((words, count),) = taken.items()
+    assert count == 2 and words.endswith("bias residual activation=relu") and "image=3x4" in words
+    check((2, 64, 3, 4), (2, 64, 3, 4))
+    assert not gpu or gpu.calls["cuMemcpyDtoH"] == 1
+
+
+@pytest.mark.parametrize(
+    "options, weight, shape, expected",
+    [
+        ("<strides=[2], dilations=[3]>", "line", "2, 64, 9", "image=1x9 kernel=1x2 stride=1x2 padding=0x0 dilation=1x3"),
+        ("<pads=[0, 0, 1, 1]>", "f", "2, 64, 5, 5", None),
+        ('<auto_pad="SAME_UPPER">', "f", "2, 64, 5, 5", None),
+        ("<group=2>", "f", "2, 128, 5, 5", None),
+        ("", "f", "2, 64, h, w", None),
+    ],
+)
+def test_which_convolutions(surveyor, tmp_path, options, weight, shape, expected):
+    model = save(tmp_path, f"y = Conv{options}(x, {weight})", f"float16[{shape}] x", "float16[] y")
+    listed = provider._survey(model, surveyor)
+    assert [expected in x for stage, x, _ in listed if stage == "taken"] == [True] * bool(expected)
 
 
 def test_a_model_with_nothing_to_take_is_refused(compiled_once, tmp_path, capsys):

@@ -1,6 +1,9 @@
 """The Relax pass: what it takes, and the results of the module that TVM builds."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,3 +84,32 @@ def test_a_module_with_dynamic_rows(build, gpu):
         expected = -F.relu(F.linear(-x.float(), w.float(), b.float()) + r)
         np.testing.assert_allclose(run(x, w, b, r), expected, atol=1e-3, rtol=1e-3)
     assert not gpu or len(gpu.launches) == 3
+
+
+def test_a_convolution_in_torchs_layout(build, gpu):
+    def block(x, w, b, r):
+        return op.nn.relu(op.nn.conv2d(x, w, padding=1) + op.reshape(b, (1, 64, 1, 1)) + r)
+
+    shapes = {"x": (2, 64, 3, 4), "w": (64, 64, 3, 3), "b": (64,), "r": (2, 64, 3, 4)}
+    channels_last = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})
+    (match,) = find_matches((source := channels_last(module(block, **shapes)))["main"])
+    assert (match.named.bias, match.named.residual, match.named.activation) == (True, True, "relu")
+    x, w, b, r = (torch.randn(shape).half() for shape in shapes.values())
+    expected = F.relu(F.conv2d(x.float(), w.float(), b.float(), padding=1) + r)
+    np.testing.assert_allclose(build(source)(x, w, b, r), expected, atol=1e-3, rtol=1e-3)
+    assert not gpu or len(gpu.launches) == 1
+
+
+@pytest.mark.sweep
+def test_resnet_50_builds_with_no_gpu(tmp_path):
+    example = Path(__file__).parents[2] / "examples/deploy/tvm_resnet.py"
+    command = [sys.executable, example, "build", tmp_path, "--only=cutegemm", "--batch=1"]
+    assert "54 calls of cutegemm" in subprocess.check_output(command, text=True)
+
+
+def test_a_module_builds_for_cuda_with_no_gpu(tmp_path):
+    source = offload(16)(module(lambda x, w, b, r: -op.nn.relu(op.linear(x, w, b) + r)))
+    with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}) as target:
+        built = tvm.compile(source, target, relax_pipeline=relax.get_default_pipeline(target))
+    built.export_library(str(tmp_path / "model.so"))
+    assert b"__tvm_ffi_cutegemm_linear_" in (tmp_path / "model.so").read_bytes()

@@ -61,8 +61,12 @@ __asm__(".pushsection .rodata\n.balign 64\n.globl cutegemm_blob\n.hidden cutegem
 extern const char cutegemm_blob[] __attribute__((visibility("hidden")));
 #include "table.inc"
 
-/* A tape has the bytes behind each pointer, a count, and that many launches. A launch is followed
-   by its attributes, of four words each, and by its parameters. */
+/* A tape has the bytes behind each pointer, two counts, and that many edits and launches. A launch
+   is followed by its attributes, of four words each, and by its parameters. */
+
+struct edit { /* of a tensor map, after the driver has made it */
+  uint32_t map, word, kept, set;
+};
 
 struct launch {
   uint32_t function, grid[3], block[3], shared_bytes, attributes;
@@ -72,8 +76,6 @@ struct map {
   void *address;
   uint64_t extents[5], strides[4];
   uint32_t type, rank, box[5], steps[5], interleave, swizzle, promotion, fill;
-  uint32_t channels, pixels; /* of an im2col map, which has no box */
-  int32_t lower[3], upper[3];
 };
 
 /* The driver. */
@@ -102,8 +104,6 @@ struct configuration { /* CUlaunchConfig */
   X(cuKernelSetAttribute, int, int, void *, int)                                                 \
   X(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,   \
     const uint32_t *, const uint32_t *, int, int, int, int)                                      \
-  X(cuTensorMapEncodeIm2col, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,  \
-    const int32_t *, const int32_t *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)  \
   X(cuLaunchKernelEx, const struct configuration *, void *, void **, void **)
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
@@ -259,40 +259,42 @@ static int check_pointers(const struct entry *entry, const uint32_t *tape, void 
   return CUTEGEMM_OK;
 }
 
-static int encode(void *place, const uint32_t *words) {
-  struct map m;
-  memcpy(&m, words, sizeof m);
-  if (m.pixels)
-    CUDA(cuTensorMapEncodeIm2col, place, m.type, m.rank, m.address, m.extents, m.strides, m.lower,
-         m.upper, m.channels, m.pixels, m.steps, m.interleave, m.swizzle, m.promotion, m.fill);
-  else
-    CUDA(cuTensorMapEncodeTiled, place, m.type, m.rank, m.address, m.extents, m.strides, m.box,
-         m.steps, m.interleave, m.swizzle, m.promotion, m.fill);
+/* How far a tape has been played. */
+struct cursor {
+  uint32_t *at;
+  uint32_t maps;
+  const struct edit *edit, *end;
+};
+
+static int encode(uint32_t *place, struct cursor *cursor) {
+  struct map map;
+  memcpy(&map, cursor->at, sizeof map);
+  cursor->at += sizeof map / sizeof *cursor->at;
+  CUDA(cuTensorMapEncodeTiled, place, map.type, map.rank, map.address, map.extents, map.strides,
+       map.box, map.steps, map.interleave, map.swizzle, map.promotion, map.fill);
+  for (; cursor->edit < cursor->end && cursor->edit->map == cursor->maps; ++cursor->edit)
+    place[cursor->edit->word] = (place[cursor->edit->word] & cursor->edit->kept) | cursor->edit->set;
+  ++cursor->maps;
   return CUTEGEMM_OK;
 }
 
-/* Makes the launch at `*tape`, and moves on to the next. */
-static int play(uint32_t **tape, int device, void *stream) {
-  _Alignas(128) char maps[MAX_MAPS][128];
+static int play_launch(struct cursor *cursor, int device, void *stream) {
+  _Alignas(128) uint32_t maps[MAX_MAPS][32];
   struct attribute attributes[MAX_ATTRIBUTES];
   void *parameters[MAX_PARAMETERS];
   struct launch launch;
-  uint32_t *at = *tape, map_count = 0;
 
-  memcpy(&launch, at, sizeof launch);
-  at += sizeof launch / sizeof *at;
+  memcpy(&launch, cursor->at, sizeof launch);
+  cursor->at += sizeof launch / sizeof *cursor->at;
   struct function *function = &functions[launch.function];
   TRY(load_once(function, device));
-  for (uint32_t i = 0; i < launch.attributes; ++i, at += 4)
-    attributes[i] = (struct attribute){at[0], {at[1], at[2], at[3]}};
-  for (uint32_t i = 0; i < function->parameters; ++i) {
-    parameters[i] = at;
-    at += function->words[i];
-    if (function->words[i]) continue;
-    TRY(encode(parameters[i] = maps[map_count++], at));
-    at += sizeof(struct map) / sizeof *at;
+  for (uint32_t i = 0; i < launch.attributes; ++i, cursor->at += 4)
+    attributes[i] = (struct attribute){cursor->at[0], {cursor->at[1], cursor->at[2], cursor->at[3]}};
+  for (uint32_t i = 0, map_count = 0; i < function->parameters; ++i) {
+    parameters[i] = cursor->at;
+    cursor->at += function->words[i];
+    if (!function->words[i]) TRY(encode(parameters[i] = maps[map_count++], cursor));
   }
-  *tape = at;
 
   const uint32_t *grid = launch.grid, *block = launch.block;
   struct configuration configuration = {{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]},
@@ -321,8 +323,9 @@ int cutegemm_call(int index, int64_t size, void *const *pointers, size_t workspa
     memcpy(words, &address, sizeof address);
   }
   TRY(current_device(&device));
-  uint32_t launches = at[2];
-  for (at += 3; launches; --launches) TRY(play(&at, device, stream));
+  const struct edit *edits = (const struct edit *)(at + 4);
+  struct cursor cursor = {(uint32_t *)(edits + at[2]), 0, edits, edits + at[2]};
+  for (uint32_t i = 0; i < at[3]; ++i) TRY(play_launch(&cursor, device, stream));
   return CUTEGEMM_OK;
 }
 
