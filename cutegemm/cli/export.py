@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, what = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
     add("output", type=Path, metavar="FOLDER/NAME", help="writes libNAME.so and NAME.h there")
     what("--op", action="append", metavar="'NAME: WORDS'", help="an operator; repeatable")
-    what("--onnx", type=Path, metavar="FILE", help="build a provider for this model, with no header")
+    what(
+        "--onnx", type=Path, metavar="FILE", help="build a provider for this model, with no header"
+    )
     add("--rows", default="1:4096", metavar="FIRST:LAST", help="default: 1:4096")
     add("--batch", default="1:64", metavar="FIRST:LAST", help="of a convolution (default: 1:64)")
     add("--force", action="store_true", help="replace files that exist")

@@ -118,7 +118,7 @@ class _Entries:
 def _op(results: int) -> Any:
     name, types = f"cutegemm_call{results}", ", ".join(["Tensor"] * results)
     parameters = "Tensor[] inputs, int entry, SymInt size, bool in_parts, SymInt[] layouts"
-    _library.define(f"{name}({parameters}) -> ({types})", tags=torch.Tag.needs_contiguous_strides)
+    _library.define(f"{name}({parameters}) -> ({types})", tags=[torch.Tag.needs_contiguous_strides])
 
     @torch.library.register_fake(f"cutegemm_aoti::{name}", lib=_library)
     def describe(inputs: list[Tensor], *rest: Any) -> Any:

@@ -92,12 +92,16 @@ def _gated_linear(call: GatedLinear) -> list[Tensor]:
 
 def _conv(call: Conv) -> list[Tensor]:
     if call.mean is not None:
-        _refuse("a convolution with a fused batch norm", "export the model, not the backend's graph")
+        _refuse(
+            "a convolution with a fused batch norm", "export the model, not the backend's graph"
+        )
     window, x, padding = call.window, call.x, (call.top, call.left)
     if padding != (call.bottom, call.right):
         x, padding = window.padded(x), (0, 0)
     is_own = call.bias is None or call.bias.dtype == x.dtype  # the node's bias has its type
-    total = F.conv2d(x, call.weight, call.bias if is_own else None, padding=padding, **window.in_torch)
+    total = F.conv2d(
+        x, call.weight, call.bias if is_own else None, padding=padding, **window.in_torch
+    )
     if call.bias is not None and not is_own:
         total = _add(total, call.bias[:, None, None])
     return [_activate(call.activation, _add(total, call.residual))]

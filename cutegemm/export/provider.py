@@ -79,6 +79,7 @@ def _survey(model: Path, library: Path) -> list[list[str]]:
     onnxruntime.register_execution_provider_library(str(library), str(library))
     try:
         options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # it would warn that some nodes stay on the CPU
         options.add_session_config_entry(f"ep.{NAME}.survey", str(listing))
         *_, newest = (x for x in onnxruntime.get_ep_devices() if x.ep_name == NAME)
         options.add_provider_for_devices([newest], {})

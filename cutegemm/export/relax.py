@@ -74,7 +74,11 @@ def _kernels(table: Table, matches: list[Match]) -> tvm.runtime.Module:
         (folder / "relax.inc").write_text(
             "".join(f"ENTRY({names[i]}, {i}, {match.row})\n" for i, match in enumerate(matches))
         )
-        inputs = *(f"-I{path}" for path in includes), NATIVE / "relax.c", compile_table(table, folder)
+        inputs = (
+            *(f"-I{path}" for path in includes),
+            NATIVE / "relax.c",
+            compile_table(table, folder),
+        )
         run_compiler(folder, "CC", "-r", "-nostdlib", *inputs, "-o", "kernels.o")
         # Its own symbols become local, so that a module can hold the result of several passes.
         subprocess.run(["objcopy", "--localize-hidden", "kernels.o"], cwd=folder, check=True)

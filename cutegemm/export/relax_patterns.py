@@ -75,7 +75,10 @@ class _Block:
                 continue
             if not (match := begin[_name(call)](var, call, DTYPES[dtype])) or match.size == 0:
                 continue
-            if _dtype(var) == "float32" and _name(self.values.get(self._next(var))) == "relax.astype":
+            if (
+                _dtype(var) == "float32"
+                and _name(self.values.get(self._next(var))) == "relax.astype"
+            ):
                 match.out = self._next(var)  # as ToMixedPrecision leaves it
             if _dtype(match.out) == dtype:
                 while (after := self._next(match.out)) is not None and self._take(match, after):
@@ -94,7 +97,10 @@ class _Block:
         if len(sizes := _sizes(weight)) != 2 or not all(sizes) or _sizes(x)[-1:] != sizes[:1]:
             return None
         (k, n), source = sizes, self.values.get(weight)
-        k_major = _name(source) == "relax.permute_dims" and [*(source.attrs.axes or (1, 0))] == [1, 0]
+        k_major = _name(source) == "relax.permute_dims" and [*(source.attrs.axes or (1, 0))] == [
+            1,
+            0,
+        ]
         if k % 8 or (n % 8 and not k_major):  # TMA could not address an operand
             return None
         named = operators.Linear(n=n, k=k, dtype=dtype, transposed=not k_major)

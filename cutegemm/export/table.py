@@ -82,7 +82,7 @@ def _naming(entry: str) -> Iterator[None]:
 
 
 def compile_table(table: Table, folder: Path) -> Path:
-    """Write an object file into `folder`, with the functions of native/runtime.h. All are hidden."""
+    """Write an object file into `folder`. It has the functions of native/runtime.h, hidden."""
     blob, places = bytearray(), dict[bytes, int]()
 
     def place(content: bytes, alignment: int = 4) -> str:

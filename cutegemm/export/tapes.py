@@ -115,8 +115,13 @@ def record(
     launch([APART] * (len(sizes) + 1), zeros := Tape(functions, b"\x00"))
     launch([APART * (i + 2) for i in range(len(sizes) + 1)], ones := Tape(functions, b"\xff"))
     edits, workspace = _edits(zeros, ones), launch.workspace
-    head = struct.pack(f"<{len(sizes) + 1}Q2I", *sizes, workspace.size, len(edits), len(ones.launches))
-    tapes = [np.frombuffer(b"".join((head, edits.tobytes(), *x.launches)), np.uint32) for x in (zeros, ones)]
+    head = struct.pack(
+        f"<{len(sizes) + 1}Q2I", *sizes, workspace.size, len(edits), len(ones.launches)
+    )
+    tapes = [
+        np.frombuffer(b"".join((head, edits.tobytes(), *x.launches)), np.uint32)
+        for x in (zeros, ones)
+    ]
 
     (high,) = np.nonzero(tapes[1] != tapes[0])
     steps, rest = np.divmod((tapes[1] - tapes[0])[high], APART >> 32)
@@ -135,9 +140,13 @@ def _edits(zeros: Tape, ones: Tape) -> np.ndarray:
     """
     added, kept = (np.frombuffer(b"".join(x.maps), np.uint32) for x in (zeros, ones))
     if (added & ~kept).any():
-        raise NotImplementedError("cutegemm cannot export host code that computes with a tensor map")
+        raise NotImplementedError(
+            "cutegemm cannot export host code that computes with a tensor map"
+        )
     (edited,) = np.nonzero(added | ~kept)
-    return np.stack((*np.divmod(edited, SIZE // 4), kept[edited], added[edited]), 1).astype(np.uint32)
+    return np.stack((*np.divmod(edited, SIZE // 4), kept[edited], added[edited]), 1).astype(
+        np.uint32
+    )
 
 
 def join(calls: Iterable[Span]) -> Iterator[Span]:

@@ -81,7 +81,8 @@ static double gpu_time(int64_t rows) {
   }
   cuda(cudaEventRecord(end, stream)), cuda(cudaEventSynchronize(end));
   cuda(cudaEventElapsedTime(&milliseconds, start, end));
-  cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaEventDestroy(start), cudaEventDestroy(end);
+  cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaEventDestroy(start),
+      cudaEventDestroy(end);
   return 1e3 * milliseconds / CALLS;
 }
 
@@ -95,8 +96,10 @@ int main(void) {
 
   char what[8];
   for (long rows; scanf("%7s %ld", what, &rows) == 2; fflush(stdout)) {
-    if (!strcmp(what, "sum")) printf("%lld\n", (long long)checksum(rows));
-    else printf("%f\n", strcmp(what, "gpu") ? host_time(rows) : gpu_time(rows));
+    if (!strcmp(what, "sum"))
+      printf("%lld\n", (long long)checksum(rows));
+    else
+      printf("%f\n", strcmp(what, "gpu") ? host_time(rows) : gpu_time(rows));
   }
   return 0;
 }

@@ -29,7 +29,9 @@ def build(folder: Path, rows: int) -> None:
         sys.exit(status)
     source, options = Path(__file__).resolve().with_suffix(".c"), [f"-DN={N}", f"-DK={K}", "-O3"]
     linked = ["-I.", "-L.", "-llayer", "-Xlinker=-rpath=."]
-    subprocess.run([find_nvcc(), source, *options, *linked, "-o", "program"], cwd=folder, check=True)
+    subprocess.run(
+        [find_nvcc(), source, *options, *linked, "-o", "program"], cwd=folder, check=True
+    )
 
 
 def gpu_time(call: Callable[[], object]) -> float:

@@ -93,7 +93,9 @@ def main() -> None:
         wide, narrow, name = (Path(scratch, x) for x in ("fp32.onnx", "fp16.onnx", "minilm"))
         onnx.save(model := load(arguments.model), wide)
         onnx.save(convert_float_to_float16(model, max_finite_val=65504), narrow)
-        if status := cli.main(["export", str(name), f"--onnx={narrow}", f"--rows={arguments.rows}"]):
+        if status := cli.main(
+            ["export", str(name), f"--onnx={narrow}", f"--rows={arguments.rows}"]
+        ):
             sys.exit(status)
         check_partition(ours := session(narrow, name.with_name("libminilm.so")), onnx.load(wide))
         if reason:

@@ -33,7 +33,9 @@ class ResNet(nn.Module):
             self.model = kind(transformers.ResNetConfig(num_labels=1000))
         for layer in [*self.eval().modules()]:
             if hasattr(layer, "normalization"):
-                layer.convolution = nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
+                layer.convolution = nn.utils.fuse_conv_bn_eval(
+                    layer.convolution, layer.normalization
+                )
                 layer.normalization = nn.Identity()
         self.requires_grad_(False)
 
@@ -48,8 +50,12 @@ def build(folder: Path, batch: int, names: list[str]) -> None:
     from cutegemm.export.relax import offload
 
     program = torch.export.export(ResNet(pretrained=False), (torch.empty(batch, 3, 224, 224),))
-    module = from_exported_program(program, keep_params_as_input=True, unwrap_unit_return_tuple=True)
+    module = from_exported_program(
+        program, keep_params_as_input=True, unwrap_unit_return_tuple=True
+    )
     module, _ = relax.frontend.detach_params(module)
+    # The importer leaves max-pooling's indices, which nothing reads.
+    module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
     inputs = [each.name for each in module["main"].params]
     module = relax.transform.ToMixedPrecision(fp16_input_names=inputs)(module)
     channels_last = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})

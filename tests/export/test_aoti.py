@@ -1,5 +1,6 @@
 """AOTInductor packages with our kernels inside."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -24,6 +25,11 @@ with torch.cuda.stream(torch.cuda.Stream()), torch.profiler.profile() as profile
 torch.save(results, "results.pt")
 print(*{event.name[:40] for event in profile.events()})
 """
+QUICK = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 
 
 class Block(nn.Module):
@@ -60,9 +66,9 @@ def export(model, x, **dynamic):
 def test_a_package_launches_our_kernels(on_cpu, tmp_path):
     model, x = Block(64), torch.randn(2, 3, 65).half()
     program = export(model, x, d0=Dim.DYNAMIC, d1=Dim.DYNAMIC)
-    quick = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
-    quick["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    path = aoti.compile_and_package(program, tmp_path / "model.pt2", max_rows=8, inductor_configs=quick)
+    path = aoti.compile_and_package(
+        program, tmp_path / "model.pt2", max_rows=8, inductor_configs=QUICK
+    )
     package = torch._inductor.aoti_load_package(path)
     for shape, launches in (((2, 3), 3), ((1, 1), 3), ((3, 4), 6)):
         x, on_cpu.launches = torch.randn(*shape, 65).half(), []
@@ -97,11 +103,20 @@ def test_which_sizes_get_plans(on_cpu):
     assert rewritten(twice, x, d2=Dim.DYNAMIC)[0] == [("gemm", range(1, 101))]
     assert rewritten(twice, x[0, :2], d1=Dim("n", max=30))[0] == [("gemm", range(1, 61))]
     assert rewritten(attend, x, d2=Dim("n", max=30))[0] == [("attention", range(1, 31))]
+    filters = torch.randn(8, 4, 3, 3).half()
+    convolved = rewritten(lambda x: cutegemm.conv2d(x, filters), x, d0=Dim("n", max=5))
+    assert convolved[0] == [("conv", range(1, 6))]
     with pytest.warns(UserWarning, match="attention to Inductor: it has more than one"):
         entries, graph = rewritten(attend, x, d0=Dim.DYNAMIC, d2=Dim.DYNAMIC)
     assert not entries and "softmax" in graph
     with pytest.warns(UserWarning, match="gated_linear to Inductor: the call first copies"):
         rewritten(lambda x: cutegemm.gated_linear(x[..., :60], w[:, :60], w[:, 4:]), x)
+
+
+def test_the_shims_compile_for_cuda(tmp_path):
+    name = aoti._archive(aoti._Entries(aoti.local_device(), 1), tmp_path)
+    symbols = subprocess.check_output(["nm", tmp_path / f"lib{name}.a"], text=True)
+    assert "T aoti_torch_cuda_cutegemm_call1" in symbols and "get_current_cuda_stream" in symbols
 
 
 def test_a_model_on_the_cpu_is_refused(tmp_path):
@@ -120,11 +135,16 @@ class Attending(Block):
 
 @pytest.mark.hopper
 def test_a_package_runs_where_cutegemm_cannot_be_imported(tmp_path):
-    model, inputs = Attending(512).cuda(), [torch.randn(2, n, 513).half().cuda() for n in (40, 1, 100)]
+    model, inputs = (
+        Attending(512).cuda(),
+        [torch.randn(2, n, 513).half().cuda() for n in (40, 1, 100)],
+    )
     program = export(model, inputs[0], d1=Dim("length", max=100))
-    aoti.compile_and_package(program, tmp_path / "model.pt2", max_rows=128)
+    aoti.compile_and_package(program, tmp_path / "model.pt2", max_rows=128, inductor_configs=QUICK)
     torch.save(inputs, tmp_path / "inputs.pt")
-    output = subprocess.check_output([sys.executable, "-c", WITHOUT_CUTEGEMM], cwd=tmp_path, text=True)
-    assert "cutegemm_" in output
+    output = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_CUTEGEMM], cwd=tmp_path, text=True
+    )
+    assert re.search(r"\bcutegemm_\d+x\d+", output)
     for x, results in zip(inputs, torch.load(tmp_path / "results.pt"), strict=True):
         torch.testing.assert_close(tuple(results), model(x), atol=4e-3, rtol=4e-3)

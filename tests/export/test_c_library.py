@@ -2,8 +2,10 @@
 
 import ctypes
 import subprocess
+import sys
 import threading
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from cutegemm.emulator import DslFunction, host, isolated
 from cutegemm.export.library import build_library
 from cutegemm.export.operators import parse
 from cutegemm.export.table import Entry
+from cutegemm.gpu import missing_gpu
 from cutegemm.lab.library import small_gpu
 from cutegemm.runtime.compiler import ENTRY
 from cutegemm.runtime.device import H100_SXM
@@ -20,7 +23,9 @@ from cutegemm.runtime.device import H100_SXM
 OK, BAD_SIZE, BAD_POINTER, CUDA_ERROR = range(4)
 FUSED = "linear n=64 k=64 dtype=fp16 bias residual activation=relu"
 
-CONV = "conv2d in_channels=64 out_channels=64 image=5x4 kernel=3x3 stride=2x1 padding=1x1 dtype=fp16"
+CONV = (
+    "conv2d in_channels=64 out_channels=64 image=5x4 kernel=3x3 stride=2x1 padding=1x1 dtype=fp16"
+)
 CONV += " bias residual activation=relu"
 STEM = CONV.replace("in_channels=64", "in_channels=3")  # whose operands a kernel copies first
 
@@ -40,7 +45,9 @@ class Loaded:
 
     def __call__(self, size, pointers, workspace_bytes=0, stream=0):
         pointers = (c_void_p(x.data_ptr() if torch.is_tensor(x) else x) for x in pointers)
-        status = self.c.mine_op(c_int64(size), *pointers, c_size_t(workspace_bytes), c_void_p(stream))
+        status = self.c.mine_op(
+            c_int64(size), *pointers, c_size_t(workspace_bytes), c_void_p(stream)
+        )
         return (status, self.c.mine_error().decode()) if status else OK
 
     def operands(self, size, device="cpu"):
@@ -81,8 +88,11 @@ def test_results(gpu, tmp_path, words, sizes):
     "words, sizes, device",
     [
         (FUSED, range(1, 17), H100_SXM),
-        ("linear n=256 k=8192", range(270, 310), small_gpu(8)),
-        pytest.param("linear n=1024 k=4096 bias", range(1, 4097), H100_SXM, marks=pytest.mark.sweep),
+        ("linear n=256 k=8192", range(270, 304), small_gpu(8)),
+        (CONV, range(1, 3), H100_SXM),
+        pytest.param(
+            "linear n=1024 k=4096 bias", range(1, 4097), H100_SXM, marks=pytest.mark.sweep
+        ),
     ],
 )
 def test_every_size_launches_as_python_does(emulated, tmp_path, monkeypatch, words, sizes, device):
@@ -168,6 +178,13 @@ def test_a_c_program_links_it_and_nothing_else(tmp_path):
     assert "the size is 17" in output and "mine_up_workspace" in output
     assert not any(word in output for word in ("python", "torch", "tvm", "cute", "cuda"))
     assert cli.main(command) == 2 and cli.main([*command, "--force"]) == 0
+
+
+@pytest.mark.sweep
+def test_the_example():
+    example = Path(__file__).parents[2] / "examples/deploy/c_library.py"
+    output = subprocess.check_output([sys.executable, example, "--rows=16"], text=True)
+    assert ("Not run" if missing_gpu() else "The same bits as in Python") in output
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ def every_operator(m, x, target):
         "softmax": cutegemm.softmax(x, 1),
         "rope": rope(q, x[..., :8], x[..., 8:16]),
         "loss": linear_cross_entropy(x, m.w, target),
+        "conv": cutegemm.conv1d(x.mT, m.w.view(8, 32, 4), m.b[:8], padding="same"),
     }
 
 

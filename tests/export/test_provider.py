@@ -28,10 +28,14 @@ pytestmark = pytest.mark.skipif(
 random = np.random.default_rng(0)
 CONSTANTS = {
     **{name: random.normal(0, 1 / 8, (64, 64)) for name in ("w", "v")},
-    **{"b": random.normal(size=64), "column": random.normal(size=(4, 1))},
-    **{"f": random.normal(0, 1 / 24, (64, 64, 3, 3))},
+    "b": random.normal(size=64),
+    "column": random.normal(size=(4, 1)),
+    "f": random.normal(0, 1 / 24, (64, 64, 3, 3)),
     "line": random.normal(size=(8, 64, 2)),
-    **{"half": 0.5, "one": 1, "root": 2**0.5, "near": 1.4},
+    "half": 0.5,
+    "one": 1,
+    "root": 2**0.5,
+    "near": 1.4,
 }
 LINEAR = "linear n=64 k=64 dtype=fp16"
 PRODUCT = "p = MatMul(x, w)\n"
@@ -70,7 +74,10 @@ def save(path, nodes, inputs="float16[m, 64] x, float16[m, 64] r", outputs="floa
     "nodes, expected",
     [
         (PRODUCT + "q = Add(r, p)\n y = Add(b, q)", [" bias residual"]),
-        ("p = Gemm<transB=1>(x, w, b)\n q = Relu(p)\n y = Add(q, r)", [" bias activation=relu post_residual"]),
+        (
+            "p = Gemm<transB=1>(x, w, b)\n q = Relu(p)\n y = Add(q, r)",
+            [" bias activation=relu post_residual"],
+        ),
         ("y = Gemm(x, w, r)", [" residual"]),
         (PRODUCT + 'y = Gelu<approximate="tanh">(p)', [" activation=gelu_tanh"]),
         (PRODUCT + "s = Sigmoid(p)\n y = Mul(s, p)", [" activation=silu"]),
@@ -174,7 +181,12 @@ def test_convolutions_keep_their_channels_last(run, gpu):
 @pytest.mark.parametrize(
     "options, weight, shape, expected",
     [
-        ("<strides=[2], dilations=[3]>", "line", "2, 64, 9", "image=1x9 kernel=1x2 stride=1x2 padding=0x0 dilation=1x3"),
+        (
+            "<strides=[2], dilations=[3]>",
+            "line",
+            "2, 64, 9",
+            "image=1x9 kernel=1x2 stride=1x2 padding=0x0 dilation=1x3",
+        ),
         ("<pads=[0, 0, 1, 1]>", "f", "2, 64, 5, 5", None),
         ('<auto_pad="SAME_UPPER">', "f", "2, 64, 5, 5", None),
         ("<group=2>", "f", "2, 128, 5, 5", None),
@@ -189,7 +201,10 @@ def test_which_convolutions(surveyor, tmp_path, options, weight, shape, expected
 
 def test_a_model_with_nothing_to_take_is_refused(compiled_once, tmp_path, capsys):
     (tmp_path / "text").write_text("no model")
-    for model, message in ((save(tmp_path, "y = Add(x, r)"), "no MatMul"), (tmp_path / "text", "cannot load")):
+    for model, message in (
+        (save(tmp_path, "y = Add(x, r)"), "no MatMul"),
+        (tmp_path / "text", "cannot load"),
+    ):
         assert cli.main(["export", str(tmp_path / "out"), "--onnx", str(model)]) == 2
         assert message in capsys.readouterr().err and not (tmp_path / "libout.so").exists()
 
@@ -198,7 +213,9 @@ def test_the_pretrained_minilm_is_partitioned():
     pytest.importorskip("huggingface_hub")
     command = [sys.executable, ROOT / "examples/deploy/onnx_minilm.py", "--rows=1:1"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "CUTEGEMM_REQUIRE_GPU": "0"}
-    output = subprocess.check_output(command, env=environment | {"PYTHONPATH": str(ROOT)}, text=True)
+    output = subprocess.check_output(
+        command, env=environment | {"PYTHONPATH": str(ROOT)}, text=True
+    )
     assert "36 of 36 linear layers" in output and "Not run" in output
     assert "6 × linear n=1536 k=384 dtype=fp16 bias activation=gelu" in output
     assert "6 × linear n=384 k=1536 dtype=fp16 bias residual" in output

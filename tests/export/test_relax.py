@@ -43,8 +43,14 @@ def shared(p):
 @pytest.mark.parametrize(
     "function, expected",
     [
-        (lambda x, w, b, r: op.nn.gelu(r + op.linear(x, w) + b), [" bias residual activation=gelu"]),
-        (lambda x, w, b, r: op.nn.silu(op.matmul(x, w)) + r, [" transposed activation=silu post_residual"]),
+        (
+            lambda x, w, b, r: op.nn.gelu(r + op.linear(x, w) + b),
+            [" bias residual activation=gelu"],
+        ),
+        (
+            lambda x, w, b, r: op.nn.silu(op.matmul(x, w)) + r,
+            [" transposed activation=silu post_residual"],
+        ),
         (lambda x, w, b, r: op.linear(x, w, None, "float32").astype("float16") + b, [" bias"]),
         (lambda x, w, b, r: op.linear(x, w) + op.linear(r, w), [" residual", ""]),
         (lambda x, w, b, r: op.nn.relu(op.linear(x, w)) + b, [" activation=relu"]),
@@ -70,7 +76,9 @@ def build(gpu, tmp_path, monkeypatch):
     target, device = ("llvm", tvm.cpu()) if gpu else ("cuda", tvm.cuda())
 
     def build(source):
-        tvm.compile(offload(16, 2)(source), target).export_library(path := str(tmp_path / "model.so"))
+        tvm.compile(offload(16, 2)(source), target).export_library(
+            path := str(tmp_path / "model.so")
+        )
         main = relax.VirtualMachine(tvm.runtime.load_module(path), device)["main"]
         return lambda *xs: main(*(tvm.runtime.tensor(x.numpy(), device) for x in xs)).numpy()
 

@@ -1,4 +1,5 @@
-// The functions that AOTInductor's code calls for aoti.py's ops. They use only torch's stable C ABI.
+// The functions that AOTInductor's code calls for aoti.py's ops. They use only torch's stable C
+// ABI.
 #include <torch/csrc/inductor/aoti_runtime/utils.h>
 
 #include <vector>

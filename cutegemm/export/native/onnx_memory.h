@@ -115,7 +115,9 @@ struct Allocator : OrtAllocator {
     Free = [](OrtAllocator* self, void* block) noexcept {
       static_cast<Allocator*>(self)->pool.give_back(block);
     };
-    Info = [](const OrtAllocator* self) noexcept { return static_cast<const Allocator*>(self)->info; };
+    Info = [](const OrtAllocator* self) noexcept {
+      return static_cast<const Allocator*>(self)->info;
+    };
   }
 };
 
@@ -127,7 +129,8 @@ struct Transfer : OrtDataTransferImpl {
       auto& api = Ort::GetEpApi();
       auto ours = [&](auto device) { return api.MemoryDevice_GetVendorId(device) == VENDOR; };
       auto known = [&](auto device) {
-        return ours(device) || api.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU;
+        return ours(device) ||
+               api.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU;
       };
       return known(from) && known(to) && (ours(from) || ours(to));
     };

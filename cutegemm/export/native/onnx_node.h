@@ -42,12 +42,17 @@ inline Items transposed(Value value, const Shape& shape) {
 class FusedNode {
  public:
   FusedNode(const Match& match, Node fused, std::shared_ptr<Pool> pool)
-      : entry(cutegemm_find(match.entry().c_str())), x_tail(match.x_tail), out_tail(match.out_tail),
-        static_size(match.size), static_shape(match.shape.value_or(Shape{})), pool(pool) {
+      : entry(cutegemm_find(match.entry().c_str())),
+        x_tail(match.x_tail),
+        out_tail(match.out_tail),
+        static_size(match.size),
+        static_shape(match.shape.value_or(Shape{})),
+        pool(pool) {
     auto inputs = fused.GetInputs();
     for (Value value : {match.x, match.residual, match.post_residual}) {
       auto is_it = [&](Value input) { return same(input, value); };
-      if (value) positions.push_back(std::find_if(inputs.begin(), inputs.end(), is_it) - inputs.begin());
+      if (value)
+        positions.push_back(std::find_if(inputs.begin(), inputs.end(), is_it) - inputs.begin());
     }
     constants.push_back(transposed(match.weight, match.weight_shape));
     if (match.bias) constants.push_back(transposed(match.bias, {1, 1, out_tail.back()}));
@@ -66,14 +71,16 @@ class FusedNode {
     std::vector<Ort::ConstValue> inputs;
     for (size_t position : positions) inputs.push_back(context.GetInput(position));
     Shape shape = static_size ? static_shape : result_shape(inputs);
-    Shape lead = static_size ? Shape{static_size} : Shape{shape.begin(), shape.end() - out_tail.size()};
+    Shape lead =
+        static_size ? Shape{static_size} : Shape{shape.begin(), shape.end() - out_tail.size()};
     auto out = context.GetOutput(0, shape);
     if (!count(shape)) return;
 
     std::vector<Block> temporaries;
     std::vector<void*> pointers{reach(inputs[0], lead + x_tail, temporaries)};
     for (auto& block : weights) pointers.push_back(block.get());
-    for (size_t i = 1; i < inputs.size(); ++i) pointers.push_back(reach(inputs[i], shape, temporaries));
+    for (size_t i = 1; i < inputs.size(); ++i)
+      pointers.push_back(reach(inputs[i], shape, temporaries));
     size_t workspace = cutegemm_most_workspace(entry), bytes = 2 * count(shape);
     void* place = out.GetTensorMutableRawData();
     if (!place) throw std::runtime_error("cutegemm: the GPU has no memory for a result");
@@ -122,8 +129,10 @@ class FusedNode {
     }
     if (static_size) throw std::runtime_error("cutegemm: an input has not its declared shape");
     Items items(count(own));  // a broadcast that the graph's shapes did not show, which is rare
-    if (on_gpu(input)) copy(items.data(), false, data, true, 2 * items.size());
-    else std::copy_n(static_cast<const uint16_t*>(data), items.size(), items.begin());
+    if (on_gpu(input))
+      copy(items.data(), false, data, true, 2 * items.size());
+    else
+      std::copy_n(static_cast<const uint16_t*>(data), items.size(), items.begin());
     return temporaries.emplace_back(upload(expand(items, own, shape).data(), count(shape))).get();
   }
 };

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -59,8 +60,10 @@ template <class T>
 T attribute(Node node, const char* name, T value) {
   Ort::ConstOpAttr found;
   if (!node.GetAttributeByName(name, found).IsOK() || !found) return value;
-  if constexpr (std::is_same_v<T, Shape>) Ort::ThrowOnError(found.GetValueArray(value));
-  else Ort::ThrowOnError(found.GetValue(value));
+  if constexpr (std::is_same_v<T, Shape>)
+    Ort::ThrowOnError(found.GetValueArray(value));
+  else
+    Ort::ThrowOnError(found.GetValue(value));
   return value;
 }
 
@@ -71,9 +74,9 @@ struct Match {
   Value x, weight, bias, residual, post_residual, out;
   std::string words, activation;  // in the language of operators.py
   Shape x_tail, out_tail;
-  Shape weight_shape;        // (A, B, C), which the kernel reads as (A, C, B)
+  Shape weight_shape;          // (A, B, C), which the kernel reads as (A, C, B)
   std::optional<Shape> shape;  // of `out`, as far as it is known
-  int64_t size = 0;          // if it is the same in every run
+  int64_t size = 0;            // if it is the same in every run
   bool is_conv = false, channels_first = false;
 
   std::string entry() const {
@@ -85,6 +88,12 @@ struct Match {
 
 class Matcher {
  public:
+  explicit Matcher(const std::vector<Node>& nodes) {
+    for (Node node : nodes)
+      for (Value output : node.GetOutputs())
+        if (output) producers[output.GetName()] = node;
+  }
+
   // Nodes must come in topological order, and `claim` keeps a match's from the later ones.
   std::optional<Match> match(Node node) {
     m = {};
@@ -100,7 +109,8 @@ class Matcher {
     if (!(conv ? begin_conv(node, weight.GetShape()) : begin_linear(node, weight.GetShape())))
       return {};
     m.words += type == FLOAT16 ? " dtype=fp16" : " dtype=bf16";
-    while (take_reshape() || take_addend() || take_activation()) {}
+    while (take_reshape() || take_addend() || take_activation()) {
+    }
     return m;
   }
 
@@ -112,6 +122,7 @@ class Matcher {
   Match m;
   ONNXTensorElementDataType type;
   std::set<size_t> claimed;
+  std::map<std::string, Node> producers;  // ORT's own query warns of a graph's inputs
 
   bool begin_linear(Node node, Shape weight) {
     if (weight.size() != 2 || attribute<int64_t>(node, "transA", 0)) return false;
@@ -130,7 +141,7 @@ class Matcher {
       m.residual = std::exchange(m.bias, Value{});
     }
     // With static shapes ORT itself turns a MatMul and an Add into a Gemm between two Reshapes.
-    Node before = m.x.GetProducerNode().node;
+    Node before = producers[m.x.GetName()];
     if (m.size && is_view(before) && sole_user(m.x) && !is_constant(before.GetInputs()[0]))
       m.nodes.push_back(before), m.x = before.GetInputs()[0];
     return true;
@@ -162,8 +173,8 @@ class Matcher {
       return name + std::to_string(rank == 2 ? sizes[0] : first) + "x" +
              std::to_string(sizes[rank - 1]);
     };
-    m.words = "conv2d in_channels=" + std::to_string(weight[1]) + " out_channels=" +
-              std::to_string(weight[0]) + pair(" image=", m.x_tail, 1) +
+    m.words = "conv2d in_channels=" + std::to_string(weight[1]) +
+              " out_channels=" + std::to_string(weight[0]) + pair(" image=", m.x_tail, 1) +
               pair(" kernel=", kernel, 1) + pair(" stride=", stride, 1) +
               pair(" padding=", padding, 0) + pair(" dilation=", dilation, 1);
     m.weight_shape = {weight[0], weight[1], count(kernel)};
@@ -250,9 +261,12 @@ class Matcher {
     bool late = !m.activation.empty();
     if (!addend || (late && m.is_conv)) return false;
     Value& tile = late ? m.post_residual : m.residual;
-    if (!late && !m.bias && is_row(addend)) m.bias = addend;
-    else if (!tile && is_tile(addend)) tile = addend;
-    else return false;
+    if (!late && !m.bias && is_row(addend))
+      m.bias = addend;
+    else if (!tile && is_tile(addend))
+      tile = addend;
+    else
+      return false;
     return take({node});
   }
 
@@ -265,7 +279,8 @@ class Matcher {
     if (is(node, "Relu")) m.activation = "relu";
     if (is(node, "FastGelu", "com.microsoft")) m.activation = "gelu_tanh";
     if (is(node, "Gelu") || is(node, "Gelu", "com.microsoft"))
-      m.activation = attribute<std::string>(node, "approximate", "") == "tanh" ? "gelu_tanh" : "gelu";
+      m.activation =
+          attribute<std::string>(node, "approximate", "") == "tanh" ? "gelu_tanh" : "gelu";
     return !m.activation.empty() && take({node});
   }
 
@@ -284,7 +299,7 @@ class Matcher {
     Node times = sole_user(result(plus));
     Value factor = partner(times, "Mul", result(plus));
     if (!factor) return false;
-    Node before = factor.GetProducerNode().node, after = sole_user(result(times));
+    Node before = producers[factor.GetName()], after = sole_user(result(times));
     Value last = partner(after, "Mul", result(times));
     if ((same(factor, x) && equals(last, .5f)) || (equals(factor, .5f) && same(last, x)))
       return m.activation = "gelu", take({first, second, plus, times, after});

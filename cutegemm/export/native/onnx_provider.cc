@@ -16,7 +16,8 @@ struct Computation : OrtNodeComputeInfo {
     CreateState = [](auto, auto, void** state) -> OrtStatus* { return *state = nullptr, nullptr; };
     ReleaseState = [](auto, auto) {};
     Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-      return guarded([&] { static_cast<Computation*>(self)->node.run(Ort::KernelContext(context)); });
+      return guarded(
+          [&] { static_cast<Computation*>(self)->node.run(Ort::KernelContext(context)); });
     };
   }
 };
@@ -41,7 +42,8 @@ struct Provider : OrtEp {
                  OrtNodeComputeInfo** computations, OrtNode**) noexcept {
       return guarded([&] {
         for (size_t i = 0; i < count; ++i)
-          computations[i] = static_cast<Provider*>(self)->compile(Ort::ConstGraph(graphs[i]), Node(fused[i]));
+          computations[i] =
+              static_cast<Provider*>(self)->compile(Ort::ConstGraph(graphs[i]), Node(fused[i]));
       });
     };
     ReleaseNodeComputeInfos = [](auto, OrtNodeComputeInfo** computations, size_t count) noexcept {
@@ -51,8 +53,9 @@ struct Provider : OrtEp {
 
   // ORT asks twice. In between it turns the convolutions that were taken to channels last.
   void choose(Ort::ConstGraph graph, OrtEpGraphSupportInfo* info) {
-    Matcher matcher;
-    for (Node node : graph.GetNodes()) {
+    auto all = graph.GetNodes();
+    Matcher matcher(all);
+    for (Node node : all) {
       auto match = matcher.match(node);
       if (!match || (survey.empty() && cutegemm_find(match->entry().c_str()) < 0)) continue;
       note("asked", *match);
@@ -67,7 +70,7 @@ struct Provider : OrtEp {
   Computation* compile(Ort::ConstGraph graph, Node fused) {
     auto nodes = graph.GetNodes();
     for (Node node : nodes) {
-      auto match = Matcher().match(node);
+      auto match = Matcher(nodes).match(node);
       if (!match || match->nodes.size() != nodes.size() || match->channels_first) continue;
       note("taken", *match);
       return new Computation(*match, fused, pool);
@@ -76,13 +79,14 @@ struct Provider : OrtEp {
   }
 
   void note(const char* stage, const Match& match) const {
-    if (!survey.empty()) std::ofstream(survey, std::ios::app) << stage << '@' << match.entry() << '\n';
+    if (!survey.empty())
+      std::ofstream(survey, std::ios::app) << stage << '@' << match.entry() << '\n';
   }
 };
 
 struct Factory : OrtEpFactory {
   Ort::MemoryInfo memory{NAME, OrtMemoryInfoDeviceType_GPU, VENDOR, 0, OrtDeviceMemoryType_DEFAULT,
-                         0, OrtDeviceAllocator};
+                         0,    OrtDeviceAllocator};
 
   Factory() : OrtEpFactory{} {
     ort_version_supported = ORT_API_VERSION;
@@ -100,18 +104,22 @@ struct Factory : OrtEpFactory {
           if (Ort::ConstHardwareDevice(hardware[i]).Type() != OrtHardwareDeviceType_CPU) continue;
           Ort::ThrowOnError(api.CreateEpDevice(self, hardware[i], nullptr, nullptr, devices));
           *found = 1;
-          Ort::ThrowOnError(api.EpDevice_AddAllocatorInfo(*devices, static_cast<Factory*>(self)->memory));
+          Ort::ThrowOnError(
+              api.EpDevice_AddAllocatorInfo(*devices, static_cast<Factory*>(self)->memory));
         }
       });
     };
-    CreateEp = [](auto, auto, auto, size_t, const OrtSessionOptions* options, auto, OrtEp** made) noexcept {
+    CreateEp = [](auto, auto, auto, size_t, const OrtSessionOptions* options, auto,
+                  OrtEp** made) noexcept {
       return guarded([&] { *made = new Provider(Ort::ConstSessionOptions(options)); });
     };
     ReleaseEp = [](auto, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
     CreateAllocator = [](OrtEpFactory* self, auto, auto, OrtAllocator** made) noexcept {
       return guarded([&] { *made = new Allocator(static_cast<Factory*>(self)->memory); });
     };
-    ReleaseAllocator = [](auto, OrtAllocator* made) noexcept { delete static_cast<Allocator*>(made); };
+    ReleaseAllocator = [](auto, OrtAllocator* made) noexcept {
+      delete static_cast<Allocator*>(made);
+    };
     CreateDataTransfer = [](auto, OrtDataTransferImpl** made) noexcept {
       return guarded([&] { *made = new Transfer; });
     };
@@ -126,8 +134,9 @@ extern "C" OrtStatus* CreateEpFactories(const char*, const OrtApiBase* base, con
                                         OrtEpFactory** factories, size_t, size_t* count) {
   const OrtApi* api = base->GetApi(ORT_API_VERSION);
   if (!api)
-    return base->GetApi(1)->CreateStatus(ORT_EP_FAIL, "cutegemm's provider was built with the "
-                                                      "headers of a newer ONNX Runtime");
+    return base->GetApi(1)->CreateStatus(ORT_EP_FAIL,
+                                         "cutegemm's provider was built with the "
+                                         "headers of a newer ONNX Runtime");
   Ort::InitApi(api);
   return cutegemm::guarded([&] { factories[0] = new cutegemm::Factory, *count = 1; });
 }

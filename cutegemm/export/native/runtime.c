@@ -56,8 +56,9 @@ struct entry {
   uint32_t span_count;
 };
 
-__asm__(".pushsection .rodata\n.balign 64\n.globl cutegemm_blob\n.hidden cutegemm_blob\n"
-        "cutegemm_blob: .incbin \"table.bin\"\n.popsection");
+__asm__(
+    ".pushsection .rodata\n.balign 64\n.globl cutegemm_blob\n.hidden cutegemm_blob\n"
+    "cutegemm_blob: .incbin \"table.bin\"\n.popsection");
 extern const char cutegemm_blob[] __attribute__((visibility("hidden")));
 #include "table.inc"
 
@@ -92,18 +93,18 @@ struct configuration { /* CUlaunchConfig */
   uint32_t attribute_count;
 };
 
-#define DRIVER_FUNCTIONS(X)                                                                      \
-  X(cuInit, unsigned)                                                                            \
-  X(cuGetErrorName, int, const char **)                                                          \
-  X(cuCtxGetDevice, int *)                                                                       \
-  X(cuCtxSetCurrent, void *)                                                                     \
-  X(cuDevicePrimaryCtxRetain, void **, int)                                                      \
-  X(cuDeviceGetAttribute, int *, int, int)                                                       \
+#define DRIVER_FUNCTIONS(X)                                                                       \
+  X(cuInit, unsigned)                                                                             \
+  X(cuGetErrorName, int, const char **)                                                           \
+  X(cuCtxGetDevice, int *)                                                                        \
+  X(cuCtxSetCurrent, void *)                                                                      \
+  X(cuDevicePrimaryCtxRetain, void **, int)                                                       \
+  X(cuDeviceGetAttribute, int *, int, int)                                                        \
   X(cuLibraryLoadData, void **, const void *, void *, void *, unsigned, void *, void *, unsigned) \
-  X(cuLibraryGetKernel, void **, void *, const char *)                                           \
-  X(cuKernelSetAttribute, int, int, void *, int)                                                 \
-  X(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,   \
-    const uint32_t *, const uint32_t *, int, int, int, int)                                      \
+  X(cuLibraryGetKernel, void **, void *, const char *)                                            \
+  X(cuKernelSetAttribute, int, int, void *, int)                                                  \
+  X(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,    \
+    const uint32_t *, const uint32_t *, int, int, int, int)                                       \
   X(cuLaunchKernelEx, const struct configuration *, void *, void **, void **)
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
@@ -130,10 +131,10 @@ int cutegemm_check(int result, const char *action) {
   return fail(CUTEGEMM_CUDA_ERROR, "%s: the driver answered %s", action, name ? name : "an error");
 }
 
-#define TRY(call)                 \
-  do {                            \
-    int status_ = (call);         \
-    if (status_) return status_;  \
+#define TRY(call)                \
+  do {                           \
+    int status_ = (call);        \
+    if (status_) return status_; \
   } while (0)
 #define CUDA(name, ...) TRY(cutegemm_check(name(__VA_ARGS__), #name))
 
@@ -183,8 +184,10 @@ static int load(struct function *function, int device) {
   CUDA(cuDeviceGetAttribute, &major, CAPABILITY_MAJOR, device);
   CUDA(cuDeviceGetAttribute, &minor, CAPABILITY_MINOR, device);
   if (major != 9 || minor != 0)
-    return fail(CUTEGEMM_CUDA_ERROR, "GPU %d has compute capability %d.%d, and the kernels need "
-                "a Hopper GPU (9.0)", device, major, minor);
+    return fail(CUTEGEMM_CUDA_ERROR,
+                "GPU %d has compute capability %d.%d, and the kernels need "
+                "a Hopper GPU (9.0)",
+                device, major, minor);
   if (!function->kernel) {
     CUDA(cuLibraryLoadData, &library, function->cubin, NULL, NULL, 0, NULL, NULL, 0);
     CUDA(cuLibraryGetKernel, &function->kernel, library, function->name);
@@ -245,8 +248,11 @@ static int check_pointers(const struct entry *entry, const uint32_t *tape, void 
     uint64_t start = (uintptr_t)pointers[i], bytes = wide(tape + 2 * i);
     if (!bytes) continue;
     if (!start || start % ALIGNMENT)
-      return fail(CUTEGEMM_BAD_POINTER, "%s: %s is at 0x%" PRIx64 ": pass GPU memory that is "
-                  "aligned to %d bytes", entry->name, entry->names[i], start, ALIGNMENT);
+      return fail(CUTEGEMM_BAD_POINTER,
+                  "%s: %s is at 0x%" PRIx64
+                  ": pass GPU memory that is "
+                  "aligned to %d bytes",
+                  entry->name, entry->names[i], start, ALIGNMENT);
     for (uint32_t j = 0; j < i && i >= entry->inputs; ++j) { /* what is written stands apart */
       uint64_t other = (uintptr_t)pointers[j], other_bytes = wide(tape + 2 * j);
       int in_place = i == entry->inputs && entry->in_place >> j & 1;
@@ -273,7 +279,8 @@ static int encode(uint32_t *place, struct cursor *cursor) {
   CUDA(cuTensorMapEncodeTiled, place, map.type, map.rank, map.address, map.extents, map.strides,
        map.box, map.steps, map.interleave, map.swizzle, map.promotion, map.fill);
   for (; cursor->edit < cursor->end && cursor->edit->map == cursor->maps; ++cursor->edit)
-    place[cursor->edit->word] = (place[cursor->edit->word] & cursor->edit->kept) | cursor->edit->set;
+    place[cursor->edit->word] =
+        (place[cursor->edit->word] & cursor->edit->kept) | cursor->edit->set;
   ++cursor->maps;
   return CUTEGEMM_OK;
 }
@@ -289,7 +296,8 @@ static int play_launch(struct cursor *cursor, int device, void *stream) {
   struct function *function = &functions[launch.function];
   TRY(load_once(function, device));
   for (uint32_t i = 0; i < launch.attributes; ++i, cursor->at += 4)
-    attributes[i] = (struct attribute){cursor->at[0], {cursor->at[1], cursor->at[2], cursor->at[3]}};
+    attributes[i] =
+        (struct attribute){cursor->at[0], {cursor->at[1], cursor->at[2], cursor->at[3]}};
   for (uint32_t i = 0, map_count = 0; i < function->parameters; ++i) {
     parameters[i] = cursor->at;
     cursor->at += function->words[i];
@@ -297,8 +305,12 @@ static int play_launch(struct cursor *cursor, int device, void *stream) {
   }
 
   const uint32_t *grid = launch.grid, *block = launch.block;
-  struct configuration configuration = {{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]},
-                                        launch.shared_bytes, stream, attributes, launch.attributes};
+  struct configuration configuration = {{grid[0], grid[1], grid[2]},
+                                        {block[0], block[1], block[2]},
+                                        launch.shared_bytes,
+                                        stream,
+                                        attributes,
+                                        launch.attributes};
   CUDA(cuLaunchKernelEx, &configuration, function->kernel, parameters, NULL);
   return CUTEGEMM_OK;
 }
@@ -311,8 +323,9 @@ int cutegemm_call(int index, int64_t size, void *const *pointers, size_t workspa
 
   const struct span *span = unroll(entry, size, tape);
   if (!span)
-    return fail(CUTEGEMM_BAD_SIZE, "%s: the size is %" PRId64 ", and it was exported for %" PRId64
-                " to %" PRId64, entry->name, size, entry->spans->first, last_size(entry));
+    return fail(CUTEGEMM_BAD_SIZE,
+                "%s: the size is %" PRId64 ", and it was exported for %" PRId64 " to %" PRId64,
+                entry->name, size, entry->spans->first, last_size(entry));
   if (workspace_bytes < wide(at))
     return fail(CUTEGEMM_BAD_SIZE, "%s: the workspace has %zu bytes, and needs %" PRIu64,
                 entry->name, workspace_bytes, wide(at));

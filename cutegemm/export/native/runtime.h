@@ -1,4 +1,5 @@
-/* Launches the entries of a table. The C library, ONNX Runtime, AOTInductor and TVM all call this. */
+/* Launches the entries of a table. The C library, ONNX Runtime, AOTInductor and TVM all call this.
+ */
 #pragma once
 
 #include <stddef.h>
