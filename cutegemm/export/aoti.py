@@ -104,7 +104,7 @@ class _Entries:
         """Every tensor crosses as a contiguous one, with its dimensions in the order of memory."""
         inputs = [x.permute(memory_order(x.stride())) for _, x in sized.traced.tensors()]
         outputs = [(memory_order(x.strides), x) for x in sized.traced.outputs()]
-        layouts = []
+        layouts: list[Any] = []
         for order, (shape, _, dtype) in outputs:
             layouts += DTYPES.index(dtype), len(order), *(shape[dim] for dim in order)
         outs = _op(len(outputs))(inputs, number, sized.size, sized.in_parts, layouts)

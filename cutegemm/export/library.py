@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import cutegemm
 from cutegemm.export.table import Entry, Table, compile_table, make_table, run_compiler
 from cutegemm.kernels.parts.hardware import dtype_name
 from cutegemm.runtime.device import Device
 
 _HEADER = """\
-/* Made by cutegemm {version}, with plans for an {device}.
+/* Made by `cutegemm export`, with plans for an {device}.
 
    Tensors are in the current GPU's memory, aligned to 16 bytes. A call returns at once, and its
    work is ordered on `stream`, a cudaStream_t. Any thread may call, and a CUDA graph can capture
@@ -70,7 +69,6 @@ def build_library(name: str, entries: Sequence[Entry], device: Device) -> Librar
     header = _HEADER.format(
         name=name,
         upper=name.upper(),
-        version=cutegemm.__version__,
         device=re.sub(r"[^\w -]", "", device.name),
         functions="".join(map(_DECLARATIONS.format_map, fields)),
     )

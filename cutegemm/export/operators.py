@@ -83,7 +83,8 @@ class Conv2d(Named, frozen=True, tag="conv2d"):
         weight = self.tensor(self.out_channels, *self.kernel, self.in_channels).permute(0, 3, 1, 2)
         window = parse_window(self.kernel, self.stride, self.padding, self.dilation)
         window.check(x, self.kernel)
-        call = conv.Conv(x, weight, *window.fields)
+        fields: Any = window.fields
+        call = conv.Conv(x, weight, *fields)
         call.bias, call.activation = self.optional(self.bias, self.out_channels), self.activation
         call.residual = call.outputs()[0].empty(x) if self.residual else None
         return call

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import onnxruntime
 
-import cutegemm
 from cutegemm.export.operators import Conv2d, parse
 from cutegemm.export.table import (
     NATIVE,
@@ -55,9 +54,8 @@ def build_provider(model: Path, max_rows: int, max_batch: int, device: Device) -
 
 
 def _compile(folder: Path) -> None:
-    version = f'-DCUTEGEMM_VERSION="{cutegemm.__version__}"'
     try:
-        run_compiler(folder, "CXX", "-c", NATIVE / "onnx_provider.cc", version, "-o", "provider.o")
+        run_compiler(folder, "CXX", "-c", NATIVE / "onnx_provider.cc", "-o", "provider.o")
     except CompilerError as error:
         if f"{HEADER}: No such file" not in str(error):
             raise

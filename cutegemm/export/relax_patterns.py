@@ -47,8 +47,8 @@ def _sizes(tensor: relax.Expr) -> list[Any]:
     return [int(x) if isinstance(x, tvm.tirx.IntImm) else None for x in shape]
 
 
-def _name(value: relax.Expr | None) -> str:
-    return value.op.name if isinstance(getattr(value, "op", None), tvm.ir.Op) else ""  # type: ignore[union-attr]
+def _name(value: Any) -> str:
+    return value.op.name if isinstance(getattr(value, "op", None), tvm.ir.Op) else ""
 
 
 def _dtype(tensor: relax.Expr) -> str:
@@ -75,11 +75,9 @@ class _Block:
                 continue
             if not (match := begin[_name(call)](var, call, DTYPES[dtype])) or match.size == 0:
                 continue
-            if (
-                _dtype(var) == "float32"
-                and _name(self.values.get(self._next(var))) == "relax.astype"
-            ):
-                match.out = self._next(var)  # as ToMixedPrecision leaves it
+            cast = self._next(var)
+            if _dtype(var) == "float32" and _name(self.values.get(cast)) == "relax.astype":
+                match.out = cast  # as ToMixedPrecision leaves it
             if _dtype(match.out) == dtype:
                 while (after := self._next(match.out)) is not None and self._take(match, after):
                     match.out = after
@@ -88,7 +86,7 @@ class _Block:
 
     def _next(self, var: relax.Var) -> relax.Var | None:
         """Return the variable's only user, unless it is needed outside the block."""
-        users = self.users.get(var, ()) if isinstance(var, relax.DataflowVar) else ()
+        users = self.users.get(var, []) if isinstance(var, relax.DataflowVar) else []
         is_free = len(users) == 1 and users[0] in self.values and users[0] not in self.claimed
         return users[0] if is_free else None
 
@@ -96,11 +94,9 @@ class _Block:
         x, weight = call.args
         if len(sizes := _sizes(weight)) != 2 or not all(sizes) or _sizes(x)[-1:] != sizes[:1]:
             return None
-        (k, n), source = sizes, self.values.get(weight)
-        k_major = _name(source) == "relax.permute_dims" and [*(source.attrs.axes or (1, 0))] == [
-            1,
-            0,
-        ]
+        (k, n), source = sizes, self.values.get(weight, weight)
+        is_permuted = _name(source) == "relax.permute_dims"
+        k_major = is_permuted and [*(source.attrs.axes or (1, 0))] == [1, 0]
         if k % 8 or (n % 8 and not k_major):  # TMA could not address an operand
             return None
         named = operators.Linear(n=n, k=k, dtype=dtype, transposed=not k_major)
@@ -115,10 +111,9 @@ class _Block:
             return None
         if given.groups != 1 or padding[:2] != padding[2:] or filters[0] % 8:
             return None
-        pairs: Any = image[:2], filters[1:3], given.strides, padding[:2], given.dilation
-        named = operators.Conv2d(
-            image[2], filters[0], *((int(a), int(b)) for a, b in pairs), dtype=dtype
-        )
+        window = image[:2], filters[1:3], given.strides, padding[:2], given.dilation
+        pairs: Any = [(int(height), int(width)) for height, width in window]
+        named = operators.Conv2d(image[2], filters[0], *pairs, dtype=dtype)
         return Match(named, x, weight, 3, var)
 
     def _take(self, match: Match, var: relax.Var) -> bool:

@@ -63,10 +63,10 @@ def make_table(entries: Sequence[Entry], device: Device) -> Table:
 
     functions: dict[Function, int] = {}
     spans = []
-    for entry, *planned in zip(entries, calls, specs, strict=True):
+    for entry, own_calls, own_specs in zip(entries, calls, specs, strict=True):
         records = (
             tapes.record(size, call, device, [recorders[x] for x in some], functions)
-            for size, call, some in zip(entry.sizes, *planned, strict=True)
+            for size, call, some in zip(entry.sizes, own_calls, own_specs, strict=True)
         )
         with _naming(entry.name):
             spans.append([*tapes.join(records)])

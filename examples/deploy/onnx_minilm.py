@@ -76,8 +76,7 @@ def compare(sessions: dict[str, onnxruntime.InferenceSession], batch: int, lengt
     print(f"{batch} × {length} tokens:")
     for name in sessions:
         print(f"  {name:<16}{times[name] * 1e3:8.1f} ms   error against float32 {errors[name]:.1e}")
-    # The CPU provider computes float16 nodes in float32, and rounds far less often than a GPU must.
-    if not errors["cutegemm"] < 5 * np.finfo(np.float16).eps:
+    if not errors["cutegemm"] <= 2 * errors["CPU in float16"]:
         sys.exit("The provider's result is wrong.")
 
 

@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -30,8 +31,9 @@ class ResNet(nn.Module):
         if pretrained:
             self.model = kind.from_pretrained("microsoft/resnet-50")
         else:
-            self.model = kind(transformers.ResNetConfig(num_labels=1000))
-        for layer in [*self.eval().modules()]:
+            self.model = kind(transformers.ResNetConfig.from_dict({"num_labels": 1000}))
+        layers: list[Any] = [*self.eval().modules()]
+        for layer in layers:
             if hasattr(layer, "normalization"):
                 layer.convolution = nn.utils.fuse_conv_bn_eval(
                     layer.convolution, layer.normalization
@@ -79,7 +81,8 @@ def run(folder: Path, batch: int, names: list[str], pretrained: bool) -> None:
     torch.backends.cudnn.allow_tf32 = False
     exact = model.half().float()(images.float())
     weights = [tvm.runtime.from_dlpack(x.detach().clone()) for x in model.half().parameters()]
-    model, given = model.to(memory_format=torch.channels_last), tvm.runtime.from_dlpack(images)
+    nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+    given = tvm.runtime.from_dlpack(images)
 
     ways = {"torch, eager": lambda: model(images)}
     for name in names:

@@ -92,7 +92,7 @@ struct Factory : OrtEpFactory {
     ort_version_supported = ORT_API_VERSION;
     GetName = GetVendor = [](auto) noexcept { return NAME; };
     GetVendorId = [](auto) noexcept { return VENDOR; };
-    GetVersion = [](auto) noexcept { return CUTEGEMM_VERSION; };
+    GetVersion = [](auto) noexcept { return "1.0.0"; };
     IsStreamAware = [](auto) noexcept { return false; };
     // ORT does not find a GPU in every container, so the provider is listed under the CPU.
     GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* hardware,
