@@ -7,14 +7,30 @@ from typing import Any
 import torch
 
 from cutegemm.bench.models.networks import Compiler
-from cutegemm.bench.models.workloads import AUTOTUNED, EAGER, FLOAT32, INDUCTOR, OURS, OURS_FP8
+from cutegemm.bench.models.workloads import (
+    AUTOTUNED,
+    EAGER,
+    FLOAT32,
+    FP8_TRAINING,
+    FROZEN,
+    GROUPED,
+    INDUCTOR,
+    OURS,
+    OURS_FP8,
+)
 
 # None of them makes CUDA graphs of its own: the benchmark captures every contender alike.
 _SETTINGS: Mapping[str, Mapping[str, Any]] = {
     INDUCTOR: {},
+    GROUPED: {},
     AUTOTUNED: {"mode": "max-autotune-no-cudagraphs"},
+    FROZEN: {"options": {"freezing": True}},
     OURS: {"backend": "cutegemm"},
     OURS_FP8: {"backend": "cutegemm", "options": {"quantize": "fp8"}},
+    **{
+        name: {"backend": "cutegemm", "options": {"fp8_training": scaling}}
+        for name, scaling in FP8_TRAINING.items()
+    },
 }
 
 
