@@ -62,7 +62,7 @@ def _library(arguments: argparse.Namespace, rows: range, batch: range, binary: P
         named = parse(words)
         entries.append(Entry(name.strip(), named, batch if isinstance(named, Conv2d) else rows))
     library = build_library(arguments.output.name, entries, device := local_device())
-    show(f"{len(library.table.functions)} kernels, planned for an {device.name}.")
+    show(f"Planned for an {device.name}. Kernels: {len(library.table.functions)}.")
     _write(binary, library.binary, arguments.force)
     write_output(header, library.header, arguments.force)
 
@@ -75,7 +75,7 @@ def _provider(arguments: argparse.Namespace, rows: range, batch: range, binary: 
         raise CommandError("a provider serves every size: let --rows and --batch begin with 1:")
     provider = build_provider(arguments.onnx, rows[-1], batch[-1], device := local_device())
     show(*(f"{count} × {words}" for words, count in provider.taken.items()))
-    show(f"{len(provider.table.functions)} kernels, planned for an {device.name}.")
+    show(f"Planned for an {device.name}. Kernels: {len(provider.table.functions)}.")
     _write(binary, provider.binary, arguments.force)
 
 

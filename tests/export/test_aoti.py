@@ -133,6 +133,21 @@ class Attending(Block):
         return y, total, cutegemm.attention(heads, heads, heads, is_causal=True)
 
 
+@pytest.mark.sweep
+def test_attention_and_a_convolution_in_a_package(on_cpu, tmp_path):
+    block, filters = Attending(128), torch.randn(8, 128, 3).half() / 20
+    model = nn.Sequential(
+        block, Calls(lambda x: (*x, cutegemm.conv1d(x[0].mT, filters, padding=1)))
+    )
+    program = export(model, torch.randn(2, 5, 129).half(), d1=Dim("length", max=8))
+    path = aoti.compile_and_package(program, tmp_path / "model.pt2", inductor_configs=QUICK)
+    for length in (1, 7):
+        x, on_cpu.launches = torch.randn(2, length, 129).half(), []
+        results = torch._inductor.aoti_load_package(path)(x)
+        torch.testing.assert_close(tuple(results), model(x), atol=4e-3, rtol=4e-3)
+        assert len(on_cpu.launches) >= 5
+
+
 @pytest.mark.hopper
 def test_a_package_runs_where_cutegemm_cannot_be_imported(tmp_path):
     model, inputs = (
