@@ -101,7 +101,12 @@ class BaseCase(ABC):
     @property
     @abstractmethod
     def flops(self) -> int:
-        """The arithmetic that the tensor cores must do, and that a time is divided into."""
+        """The arithmetic of the case's products, which a time is divided into."""
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Whether the tensor cores must do that arithmetic."""
+        return self.flops > 0
 
     @property
     def floor_bytes(self) -> int:

@@ -55,4 +55,4 @@ def counted(counts: Counts) -> dict[str, float]:
 def _clues(case: BaseCase, run: Run) -> list[str]:
     done, needed = run.counts.multiply_adds, case.flops // 2
     short = f"The tensor cores did {done:,} multiply-adds, and the product has {needed:,}."
-    return [short] * (done < needed) + run.clues
+    return [short] * (case.uses_tensor_cores and done < needed) + run.clues

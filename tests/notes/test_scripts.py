@@ -95,7 +95,7 @@ def test_with_no_gpu_a_script_explains_and_emulates(folder, language, run_once):
     lines = dict.fromkeys(["Result: Success", "Counted in the emulator"], len(specs))
     if folder != INTRO:
         mma = "[HQ]GMMA" if note.hopper else "HMMA"
-        products = sum(spec.case.flops > 0 for spec in specs)
+        products = sum(spec.case.uses_tensor_cores for spec in specs)
         lines[rf"(?s)Tensor cores: \d+ {mma}.*?From the layouts"] = products  # in some kernel
     for line, count in lines.items():
         assert len(re.findall(line, done.stdout)) == count, line
