@@ -75,10 +75,11 @@ def parse_options(note: AnyNote, argv: Sequence[str] | None, prog: str | None = 
     try:
         if args.shape:
             cases = [cases[-1].resized(*args.shape)]
-            if cases[0].most_elements >= 2**31:
-                raise ValueError("the notes index with 32 bits: keep matrices below 2^31 elements")
         specs = [spec for case in cases for spec in note.specs(case, chosen)]
         specs = specs or [note.spec(cases[0], chosen)]  # the note left all out: this says why
+        # A step may add tensors to its case, so this looks at the specs.
+        if args.shape and any(spec.case.most_elements >= 2**31 for spec in specs):
+            raise ValueError("the notes index with 32 bits: keep matrices below 2^31 elements")
     except ValueError as error:
         parser.error(str(error))
     exact_shape = args.emulate and args.shape is not None
