@@ -45,12 +45,14 @@ __global__ void __launch_bounds__(kThreads) direct(X x, Weight weight, Out out) 
   float total = 0;
   CUTE_NO_UNROLL
   for (int vector = 0; vector < size<1>(x); ++vector) {
-    CUTE_UNROLL
-    for (int tap = 0; tap < kR * kS; ++tap) {
-      const int r = tap / kS, s = tap % kS;
-      Tensor values = load_pixel(x, vector, left + s, top + r, n);
-      Tensor weights = in_registers(weight(_, vector, s, r, k));
-      for (int c = 0; c < kDepth; ++c) total += float(values(c)) * float(weights(c));
+    CUTE_NO_UNROLL  // or the compiler keeps every tap's address in registers
+    for (int r = 0; r < kR; ++r) {
+      CUTE_UNROLL
+      for (int s = 0; s < kS; ++s) {
+        Tensor values = load_pixel(x, vector, left + s, top + r, n);
+        Tensor weights = in_registers(weight(_, vector, s, r, k));
+        for (int c = 0; c < kDepth; ++c) total += float(values(c)) * float(weights(c));
+      }
     }
   }
   out(k, q, p, n) = Element(total);

@@ -64,7 +64,7 @@ def direct(
         left, top = window.corner(q, p)
         total = Float32(0)
         for vector in cutlass.range(x.shape[1], unroll=1):
-            for r in cutlass.range_constexpr(window.r):
+            for r in cutlass.range(window.r, unroll=1):
                 for s in cutlass.range_constexpr(window.s):
                     values = load_pixel(x, vector, left + s, top + r, n)
                     weights = in_registers(weight[None, vector, s, r, k])
@@ -345,6 +345,7 @@ def launch(
         m, n, k = cute.size(out.shape[1:]), out.shape[0], cute.size(weight.shape[:3])
         load, store = cpasync.CopyBulkTensorTileG2SOp, cpasync.CopyBulkTensorTileS2GOp
         if const_expr(step == 3):
+            assert columns is not None
             windows = cute.make_tensor(columns.iterator, (*mW.shape[:4], *out.shape[1:]))
             grid = cute.ceil_div(m * mX.shape[1], THREADS)
             im2col(mX, windows, window).launch(grid=grid, block=THREADS, stream=stream)
