@@ -73,6 +73,17 @@ GATED = _straight(
 
 GROUPED = GATED + _straight(KernelConfig(128, 192, stages=5), KernelConfig(256, 128, stages=4))
 
+# A layer of 64 filters is common, and would leave half of any large tile empty.
+CONVOLUTION = (*PLAIN, Choice(KernelConfig(256, 64, stages=5, pingpong=True)))
+
+# A step is two swizzles deep, and the accumulators are there three times over.
+SPLIT_FLOATS = _swapped(_few_rows(64, 16, stages=5)) + _straight(
+    _solo(64, 32, stages=8, split="cluster"),
+    _solo(64, 64, stages=6),
+    KernelConfig(128, 64, stages=4, tile_k=128),
+    KernelConfig(128, 128, stages=3, tile_k=128, split="stream"),
+)
+
 # Summing columns, after a derivative, needs registers and time that larger tiles do not leave.
 SUMMING = _straight(_SMALL[0], KernelConfig(128, 128, stages=5, pingpong=True))
 
@@ -92,8 +103,12 @@ LISTS = {
 
 
 def list_for(signature: Signature, tuning: bool) -> tuple[Choice, ...]:
+    if signature.splits_floats:
+        return SPLIT_FLOATS[signature.gated :]
     if signature.gated or signature.groups:
         return GATED if signature.gated else GROUPED
+    if signature.sums_taps:
+        return CONVOLUTION
     if signature.reduces == "row":
         return SUMMING
     return PROMOTED if signature.promotes else LISTS["tuned" if tuning else "plain"]
