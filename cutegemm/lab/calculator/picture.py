@@ -50,10 +50,8 @@ class Picture:
         lines = (
             _layout_facts(value) if isinstance(value, Layout) else _map_facts(value, self.thread)
         )
-        if self._shown != self._whole:
-            lines.append(
-                "shown: the top left {} x {} of {} x {}".format(*self._shown, *self._whole)
-            )
+        if self._shown != self.whole:
+            lines.append("shown: the top left {} x {} of {} x {}".format(*self._shown, *self.whole))
         return lines + [f"note: {remark}" for remark in self.answer.remarks]
 
     def cells(self) -> Rows:
@@ -66,7 +64,7 @@ class Picture:
         value = self.answer.value
         if isinstance(value, ThreadMap):
             return _owner_cells(value, height, width, self.thread)
-        indices = np.arange(height)[:, None] + self._whole[0] * np.arange(width)
+        indices = np.arange(height)[:, None] + self.whole[0] * np.arange(width, dtype=np.int64)
         return [
             [draw.Cell(str(offset), offset // self.run) for offset in row]
             for row in value(indices).tolist()
@@ -96,7 +94,8 @@ class Picture:
                 )
 
     @property
-    def _whole(self) -> tuple[int, int]:
+    def whole(self) -> tuple[int, int]:
+        """The rows and columns of the grid, before any window."""
         value = self.answer.value
         if isinstance(value, ThreadMap):
             return value.tile
@@ -105,8 +104,8 @@ class Picture:
 
     @property
     def _shown(self) -> tuple[int, int]:
-        height, width = self.window or self._whole
-        return min(height, self._whole[0]), min(width, self._whole[1])
+        height, width = self.window or self.whole
+        return min(height, self.whole[0]), min(width, self.whole[1])
 
 
 def _layout_facts(layout: Layout) -> list[str]:
@@ -125,7 +124,8 @@ def _map_facts(access: ThreadMap, thread: int | None) -> list[str]:
         f"{access.threads} threads (T) x {access.values} values (V), tile {rows} x {columns}",
     ]
     indices = access.coords[..., 0] + rows * access.coords[..., 1]
-    holders = np.bincount(indices.ravel(), minlength=rows * columns)
+    # In the browser NumPy's own integers have 32 bits, and bincount takes no others.
+    holders = np.bincount(indices.ravel().astype(np.intp), minlength=rows * columns)
     if holders.max() > 1:
         lines.append(f"an element is held up to {holders.max()} times; the lowest thread is shown")
     if holders.min() == 0:

@@ -1,0 +1,1 @@
+"""What is behind `make site` and `make translations`. See docs/site.md."""
