@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from website import markup
-from website.markup import FENCE, HEADING, LINK, MARKER
+from website.markup import FENCE, HEADING, INLINE_CODE, LINK, MARKER
 from website.translations import Translation
 
 _TABS = {"cpp": "C++", "python": "DSL"}
@@ -60,6 +60,8 @@ class Edition:
         prose = HEADING.sub(lambda heading: f"{heading[0]} {{#{next(anchors)}}}", prose)
         prose = HEADING.sub(lambda title: title[0] + notice, prose, count=1)
         prose = prose.replace("<details>", '<details markdown="1">')
+        # In a table, GitHub needs a bar in code to be escaped, and the generator needs it bare.
+        prose = re.sub(r"(?m)^\|.*", lambda row: INLINE_CODE.sub(_bare_bars, row[0]), prose)
         remaining = iter(listings)
         return MARKER.sub(lambda _: self._listing(next(remaining), path.parent), prose)
 
@@ -87,6 +89,8 @@ class Edition:
         relative = Path(os.path.relpath(self.add(path), page.parent)).as_posix()
         if self.language == "en" and name.endswith(".zh.md"):
             relative = f"{self._home(page)}zh/{self._address(path)}"
+        elif self.language == "zh" and target == page.name:  # a translation's link to its original
+            relative = f"{self._home(page)}../{self._address(path)}"
         return f"]({relative}{mark}{fragment})"
 
     def _home(self, page: Path) -> str:
@@ -116,14 +120,18 @@ class Edition:
         if source and (folder / source).is_file():
             self.add(Path(os.path.normpath(folder / source)))
             prompt = "$ python " if fence["language"] == "text" else ""
-            title = f" title=\"{prompt}<a href='{source}.html'>{source}</a>\""
+            title = f"{prompt}[{source}]({source}.md)\n{{.source data-search-exclude=''}}\n\n"
         body = re.sub(f"^{fence['indent']}", "", fence["body"], flags=re.M)
-        return f"```{fence['language'] or 'text'}{title}\n{body}```"
+        return f"{title}```{fence['language'] or 'text'}\n{body}```"
 
     def _folder(self, path: Path) -> str:
         files = sorted(path.glob("*.py"))
         items = "".join(f"- [`{file.name}`]({self.add(file).name})\n" for file in files)
         return f"# {path.name}\n\n{items}"
+
+
+def _bare_bars(code: re.Match[str]) -> str:
+    return code[0].replace("\\|", "|")
 
 
 def _read(path: Path) -> str:

@@ -21,6 +21,7 @@ theme:
       scheme: slate
       toggle: { icon: lucide/moon, name: Light 浅色 }
 extra:
+  scope: / # so that both languages remember the same theme and tab
   alternate: true # shows partials/alternate.html
 extra_css:
   - assets/site.css

@@ -78,7 +78,8 @@ def draw(page, expression):
           const text = (cell) => cell.textContent.replace("\\n", "");
           const texts = (row) => [...row.cells].slice(1).map(text);
           const rows = [...byId("grid").querySelectorAll("tr")].slice(1).map(texts);
-          return [byId("error").textContent, byId("facts").textContent, rows];
+          const message = `${byId("error").textContent}\\n${byId("place").textContent}`;
+          return [message.trimEnd(), byId("facts").textContent, rows];
         }""",
         expression,
     )
@@ -129,8 +130,8 @@ def test_the_language_switch_keeps_the_page_and_the_heading(page, home):
 
 
 def test_figures_show_in_both_themes_and_the_page_fits_the_screen(page):
-    page.goto("zh/06-block-copy/index.html")
-    for red in (range(240, 256), range(40)):
+    for language, red in (("", range(240, 256)), ("zh/", range(40))):
+        page.goto(language + "06-block-copy/index.html")
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert int(re.findall(r"\d+", colour)[0]) in red
         widths = page.locator("article img").evaluate_all("all => all.map(i => i.naturalWidth)")
@@ -180,7 +181,7 @@ def test_bad_input_gets_the_commands_message_and_stays_text(calculator, capsys, 
     message, facts, rows = draw(calculator, text)
     assert message and [message, facts, rows] == command(capsys, text)
     expect(calculator.locator("#error")).to_be_visible()
-    assert calculator.locator("#error *").count() == 0
+    assert calculator.locator("#error *, #place *").count() == 0
 
 
 def test_hovering_and_the_arrow_keys_name_the_holders(calculator):

@@ -68,8 +68,20 @@ def staged(note, language):
 def test_neighbouring_fences_become_tabs_with_cpp_first(note):
     page = staged(note, "en")
     assert '===! "C++"\n\n    ```cpp\n    copy(b);\n    ```\n\n=== "DSL"' in page
-    assert "<a href='run.py.html'>run.py</a>" in page
+    assert "[run.py](run.py.md)" in page
     assert "[the script](run.py.md)" in page
+
+
+def test_a_bar_in_a_tables_code_loses_its_backslash(note):
+    edit(note.english, "| a | b |", r"| `a \| b` | c \| d |")
+    assert r"| `a | b` | c \| d |" in staged(note, "en")
+
+
+def test_a_page_and_its_translation_can_link_to_each_other(note):
+    edit(note.english, "(run.py)", "(README.zh.md)")
+    edit(note.path, "(run.py)", "(README.md)")
+    assert "[the script](../zh/01-note/index.html)" in staged(note, "en")
+    assert "[脚本](../../01-note/index.html)" in staged(note, "zh")
 
 
 def test_a_comment_in_code_is_no_heading_and_inline_code_is_no_link():

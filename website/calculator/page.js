@@ -48,7 +48,9 @@ async function draw(expression) {
   pointer = [0, 0];
   byId("loading").hidden = true;
   byId("error").hidden = !error;
-  byId("error").textContent = error;
+  const [reason, ...place] = error.split("\n"); // the underlining must not be wrapped
+  byId("error").textContent = reason;
+  byId("place").textContent = place.join("\n");
   byId("facts").textContent = facts.join("\n");
   byId("pointed").textContent = "";
   grid.replaceChildren(table);
