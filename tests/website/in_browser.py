@@ -24,10 +24,15 @@ CALCULATOR = "website/calculator.html"
 expect.set_options(timeout=60_000)  # Python takes a while to start on a busy machine
 
 
+class QuietHandler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        """The log would go to standard error, where the tests read the command's messages."""
+
+
 @pytest.fixture(scope="module")
 def home():
     """The site's address. It is below the host's root, as on GitHub Pages."""
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=SITE.parent)
+    handler = functools.partial(QuietHandler, directory=SITE.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/{SITE.name}/"
@@ -202,3 +207,11 @@ def test_a_linked_expression_can_be_tapped_on_a_phone_in_chinese(browser, home):
         page.locator("#grid tr").nth(6).locator("td").nth(19).tap()
         expect(page.locator("#pointed")).to_have_text("(5,19) is index 157, at offset 379")
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+
+
+def test_a_failed_download_gets_a_message(browser, home):
+    with browser.new_context() as context:
+        context.route("**/*.wasm", lambda route: route.abort())
+        page = context.new_page()
+        page.goto(home + CALCULATOR)
+        expect(page.locator("#unavailable")).to_be_visible()

@@ -3,13 +3,18 @@ import { loadPyodide } from "./pyodide.mjs";
 
 const here = (name) => new URL(name, import.meta.url).href;
 
+async function download(name) {
+  const response = await fetch(here(name));
+  if (!response.ok) throw new Error(`${name}: ${response.status}`);
+  return response.blob();
+}
+
 async function start() {
-  const packages = (await (await fetch(here("wheels.json"))).json()).map(here);
-  const [python, sources] = await Promise.all([
-    loadPyodide({ packages }),
-    fetch(here("cutegemm.zip")).then((response) => response.arrayBuffer()),
-  ]);
-  python.unpackArchive(sources, "zip");
+  // Pyodide waits for ever if its own download of the .wasm fails, so that is cached first.
+  const names = ["wheels.json", "cutegemm.zip", "pyodide.asm.wasm"];
+  const [wheels, sources] = await Promise.all(names.map(download));
+  const python = await loadPyodide({ packages: JSON.parse(await wheels.text()).map(here) });
+  python.unpackArchive(await sources.arrayBuffer(), "zip");
   return python.pyimport("cutegemm.lab.calculator.page");
 }
 
