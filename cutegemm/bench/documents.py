@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import lzma
 import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -28,8 +29,9 @@ def load_document(path: Path, kind: type[Kind], name: str, version: int, command
 def read_document(path: Path, name: str, version: int, command: str) -> dict[str, Any]:
     """Raises ValueError, naming the file and the fault, if `command` did not write it."""
     try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
+        content = path.read_bytes()
+        document = json.loads(lzma.decompress(content) if path.suffix == ".xz" else content)
+    except (ValueError, lzma.LZMAError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
     if not isinstance(document, dict) or document.get("format") != name:
         raise ValueError(f"{path} was not written by `{command}`")
