@@ -60,9 +60,8 @@ def swap_linears(
 ) -> SwapReport:
     """Make every `nn.Linear`, and every `Conv1D` of transformers, multiply with cutegemm, in place.
 
-    Parameters, `state_dict` keys, tied weights and hooks stay as they are. A swapped layer has to
-    run in float16 or bfloat16, or under autocast. `restore_linears` undoes it. Either may come
-    before or after `fully_shard` and `parallelize_module`.
+    Parameters, `state_dict` keys, tied weights and hooks stay as they are. `restore_linears` undoes
+    it. Either may come before or after `fully_shard` and `parallelize_module`.
 
     Args:
         fp8_training: "row" or "block", to run each layer's three products in FP8 with such scales.
@@ -73,7 +72,7 @@ def swap_linears(
     check_patterns("unquantized", unquantized)
     classes = _replacements()
     layers = {name: m for name, m in model.named_modules() if issubclass(type(m), tuple(classes))}
-    # Among 16-bit layers a float32 one is so on purpose. A float32 model is meant for autocast.
+    # Among 16-bit layers a float32 one is so on purpose.
     halved = any(p.dtype in INPUT_DTYPES for m in layers.values() for p in m.parameters())
     dtypes = INPUT_DTYPES if halved else (torch.float32,)
     swapped, left = [], {}
