@@ -70,7 +70,9 @@ class Fp8Training:
         graph.eliminate_dead_code()
         mark_backward(graph)
         normalise(graph, self._any_device)
-        products = [x for x in graph.nodes if is_product(x) and not refusal(x, self._any_device)]
+        products = [
+            x for x in graph.nodes if is_product(x) and not refusal(x, self._any_device, True)
+        ]
         layers: dict[Hashable, list[Node]] = {}
         operands: dict[Node, list[Node]] = {}
         for product in products:

@@ -109,13 +109,13 @@ class TensorMap:
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def unpack(data: bytes) -> "TensorMap | None":
-        """None for a tiled map with steps, and for any with an interleave or a fill of NaN."""
+        """None for zeros, a tiled map with steps, and any with an interleave or a fill of NaN."""
         address, flags, *fields, steps, box = _FIELDS.unpack_from(data)
         lows, tops, extents = fields[:4], _split(fields[4], 4, 4), fields[5:]
         rank, code, swizzle = (flags >> 4 & 7) + 1, flags >> 7 & 15, flags >> 13 & 3
         is_im2col, walk, sizes = flags & _IM2COL, None, box[:rank]
         is_known = not flags & 0x980C and rank <= MAX_RANK and code < len(_ITEM_BYTES)
-        if not is_known or (rank < 3 if is_im2col else steps):
+        if not (is_known and any(data)) or (rank < 3 if is_im2col else steps):
             return None
         if is_im2col:
             (channels, *corners, pixels), bits = _IM2COL_BOX.unpack(box), 16 // (rank - 2)

@@ -41,7 +41,7 @@ def test_what_torch_does_not_cast_is_not_cast(log):
     with torch.autocast("cpu"):
         with pytest.raises(TypeError, match=r"weight is torch\.float64"):
             linear(single, double)
-        with pytest.raises(TypeError, match=r"a is torch\.float32"):
-            gemm(single, single, out=normal(8, 8))
-        with torch.autocast("cpu", enabled=False), pytest.raises(TypeError, match="float32"):
-            linear(single, single)
+        with pytest.raises(TypeError, match=r"but b is torch\.bfloat16"):
+            gemm(single, normal(8, 8), out=normal(8, 8))
+        with torch.autocast("cpu", enabled=False):
+            assert linear(single, single).dtype == torch.float32

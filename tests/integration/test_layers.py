@@ -124,11 +124,10 @@ def test_the_report_says_what_was_left_and_why():
     ]
 
 
-def test_a_float32_model_needs_autocast(log):
+def test_a_float32_model_follows_autocast(log):
     model, x = mlp().float(), torch.randn(4, 8)
     assert swap_linears(model).swapped == ("0", "2")
-    with pytest.raises(TypeError, match=r"x is torch\.float32"):
-        model(x)
+    assert model(x).dtype == torch.float32
     with torch.autocast("cpu"):
         assert model(x).dtype == torch.bfloat16
 

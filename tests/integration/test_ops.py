@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cutegemm import gemm, linear, quantize, torch_private
 from cutegemm.kernels.gemm.packing import Packing
+from cutegemm.ops.adapted import ADAPTED
 from cutegemm.ops.define import Definition
 from cutegemm.ops.packed_weights import pack
 from tests.integration.cases import CASES, normal, offsets
@@ -51,7 +52,48 @@ def samples(device):
         outputs = torch.ops.cutegemm.attention_keeping(*(inputs := attending(plain)))
         return *inputs, *outputs, plain(2, 4, 70, 64), None
 
+    def convolving():
+        return leaf(2, 16, 9, 7), leaf(24, 16, 3, 3), 2, 1, 1, 1, 1, 1, 1, 1, leaf(24)
+
+    def routed():
+        indices = torch.arange(40, device=device).view(20, 2) % 3
+        return leaf(20, 64), leaf(3, 64, 64), leaf(3, 64, 32), indices, leaf(20, 2)
+
+    def adapted(name, *arguments):
+        fields = ADAPTED[name].declaration.parameters()[len(arguments) : -3]
+        tails = [plain(16, 128)] if name != "gated_linear" else [plain(128, 16), plain(128, 16)]
+        return *arguments, *(field.default for field in fields), plain(256, 16), *tails
+
+    def adapted_gemm():
+        return adapted("gemm", plain(256, 192), plain(192, 128), None, None, "relu")
+
+    def adapted_gate():
+        return adapted("gated_linear", plain(256, 192), plain(128, 192), plain(128, 192))
+
     return {
+        "adapted_chained_gemm": lambda: adapted(
+            "chained_gemm", plain(256, 192), plain(192, 128), None, "x * x"
+        ),
+        "adapted_gemm": adapted_gemm,
+        "adapted_gemm_keeping": adapted_gemm,
+        "adapted_gated_linear": adapted_gate,
+        "adapted_gated_linear_keeping": adapted_gate,
+        "conv": convolving,
+        "conv_keeping": convolving,
+        "conv_weight_grad": lambda: (
+            *(plain(2, 16, 9, 7), plain(2, 24, 9, 7)),
+            *(3, 3, 1, 1, 1, 1, 1, 1, 1, 1),
+        ),
+        "experts": routed,
+        "experts_keeping": routed,
+        "combine": lambda: (
+            plain(40, 64),
+            torch.arange(40, dtype=torch.int32, device=device).view(20, 2),
+            plain(20, 2),
+        ),
+        "fp8_linear": lambda: (leaf(128, 256), leaf(128, 256), None, "row"),
+        "fp8_linear_keeping": lambda: (plain(128, 256), plain(128, 256), None, "row"),
+        "quantize_transposed": lambda: (plain(128, 256), "row", True),
         **row_samples(leaf, plain),
         "attention": lambda: attending(leaf),
         "attention_keeping": lambda: attending(leaf),

@@ -25,7 +25,7 @@ CPU = torch.zeros(8, 8, dtype=torch.bfloat16)
         ({"b": None}, TypeError, "b is a NoneType"),
         ({"bias": 1.0}, TypeError, "bias is a float"),
         ({"a": CPU.to_sparse()}, TypeError, "a is sparse.*dense"),
-        ({"a": A.float()}, TypeError, r"a is torch.float32.*a.bfloat16\(\)"),
+        ({"a": A.float()}, TypeError, r"a is torch.float32 but b is torch.bfloat16"),
         ({"b": B.half()}, TypeError, r"a is torch.bfloat16 but b is torch.float16.*b.to\(a.dtype"),
         ({"c": zeros(4, 16, dtype=torch.int32)}, TypeError, "c is torch.int32: use one of"),
         ({"out_dtype": torch.float64}, TypeError, "out_dtype is torch.float64: use one of"),

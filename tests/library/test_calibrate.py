@@ -75,7 +75,10 @@ def test_released_measurements_open_whole():
 
 
 def test_no_benchmark_has_a_shape_that_the_model_is_fitted_to():
-    fitted = [*training_cases(*TRAINING), *Measurements.read(DATA / "calibration-h100.json.xz").races]
+    fitted = [
+        *training_cases(*TRAINING),
+        *Measurements.read(DATA / "calibration-h100.json.xz").races,
+    ]
     benchmarked = {(case.m, case.n, case.k) for suite in SUITES.values() for case in suite}
     assert not [case for case in fitted if (case.m, case.n, case.k) in benchmarked]
 

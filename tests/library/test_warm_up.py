@@ -116,7 +116,7 @@ def test_the_kernels_are_stored_where_the_calls_look(monkeypatch, tmp_path, used
     ("arguments", "message"),
     [
         ({"weights": meta(8)}, "no matrix"),
-        ({"weights": meta(8, 8).float()}, "float32"),
+        ({"weights": meta(8, 8).double()}, "float64"),
         ({"rows": 1.5}, "rows is 1.5"),
         ({"rows": [-1]}, "not negative"),
         ({"bias": meta(8)}, "bias is a Tensor: pass True"),

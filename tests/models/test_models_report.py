@@ -156,7 +156,7 @@ def test_another_file_is_refused(stored, capsys, change, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("gpt3", "choose from gpt2, llama, llama-train, bert, llama-fp8-row"),
+        ("gpt3", "choose from gpt2, llama, llama-train, llama-lora"),
         ("--rounds 0", "at least 1"),
         ("--json run.json", "exists"),
         ("--show run.json --json other.json", "--show measures nothing"),

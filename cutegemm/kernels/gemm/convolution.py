@@ -13,7 +13,6 @@ from cutegemm.kernels.parts.hardware import TMA_ALIGNMENT, DType, ceil_div
 from cutegemm.runtime.cache import Kernel, as_argument, load_kernel
 
 FEW_CHANNELS = PANEL // 4  # with these, most of each tap's panel would be zeros
-LONG_LINE = 96  # pixels, from which a line fills most of a tile
 
 
 class Source(NamedTuple):
@@ -63,10 +62,10 @@ def read_image(tensor: Tensor, image: Image, folds: int) -> Source:
     read = (width.outputs - 1) * width.step + width.taps
     after = read - width.before - width.extent
     columns = image._replace(width=width._replace(taps=1, step=1, after=after))
-    pitch, used = column_pitch(image), image.height.taps * image.channels.extent
+    pitch = column_pitch(image)
     windows = stacked(columns)._replace(
         width=Axis.plain(width.outputs, width.step * pitch),
-        channels=Axis.plain((width.taps - 1) * pitch + used, 1),
+        channels=Axis.plain(width.taps * pitch, 1),
     )
     return Source(windows, columns)
 
@@ -87,31 +86,13 @@ def read_weight(weight: Tensor, folds: int) -> Source:
 
 def forward(rest: Problem, image: Image, weight: Image) -> Problem:
     """Give the operands to a problem that has the output and the terms: pixels × filters."""
-    dtype, filters, (images, height, width, channels) = rest.a.dtype, weight.images.stride, image
+    dtype, filters, (*_, width, channels) = rest.a.dtype, weight.images.stride, image
     b = Operand("b", dtype, (filters, 1, 0, 0))
     if (pitch := image.pitch) is not None:
         return rest._replace(k=channels.extent, a=Operand("a", dtype, (pitch, 1, 0, 0)), b=b)
-    if 0 < width.stride < channels.extent and image.is_plain and width.outputs >= LONG_LINE:
-        # Windows that overlap straddle L2's lines, which slows im2col mode far more than a tiled
-        # load. So each line of the output is a matrix of its own.
-        a = Operand("a", dtype, (width.stride, 1, height.stride, images.stride))
-        batch, (out, *loads) = (
-            (height.outputs, images.outputs),
-            (_by_line(x, image) for x in (rest.out, *rest.loads)),
-        )
-        sizes: dict[str, Any] = {"m": width.outputs, "k": channels.extent, "batch": batch}
-        return rest._replace(a=a, b=b, out=out, loads=tuple(loads), **sizes)
     b = b._replace(strides=(filters, 1, weight.width.stride, weight.height.stride))
     return rest._replace(
         k=image.depth, a=Operand("a", dtype, (width.stride, 1, 0, 0)), b=b, image=image
-    )
-
-
-def _by_line(operand: Operand, image: Image) -> Operand:
-    pitch, column, *_ = operand.strides
-    line, (images, lines) = pitch * image.width.outputs, (x.outputs for x in image[:2])
-    return operand._replace(
-        strides=(pitch, column, line * (lines > 1), line * lines * (images > 1))
     )
 
 

@@ -12,7 +12,7 @@ THREADS = 256
 PART = SWIZZLE_BYTES // 4  # elements of K: their high parts are followed by their low parts
 FLOAT_ROWS = THREADS // 4  # that a block copies, PART elements of each
 IN_FLIGHT = 4  # vectors that a thread of `Stack` gathers at once
-MOST_STACKING_BLOCKS = 2048  # several for each that the GPU holds; with more pixels they loop
+MOST_STACKING_BLOCKS = 792  # twice what 132 SMs hold; with more pixels they loop
 
 # A low part is stored times this, or that of a number under 2⁻¹¹⁴ would lose bits to underflow.
 # With much more, the sums of the small products could overflow before the result does.
@@ -61,7 +61,7 @@ class StackGeometry(NamedTuple):
         # Long rows are cut up, so that a warp reads whole sectors if the channels lie apart.
         lanes = vectors if vectors <= 8 else 4
         groups, block_pixels = ceil_div(vectors, lanes), THREADS // lanes
-        blocks = min(ceil_div(image.pixels, block_pixels), ceil_div(MOST_STACKING_BLOCKS, groups))
+        blocks = min(ceil_div(image.pixels, block_pixels), max(1, MOST_STACKING_BLOCKS // groups))
         divisors = Divisor.of(lanes), Divisor.of(groups)
         return StackGeometry(image.walk(), image.pixels, vectors, *divisors, block_pixels, blocks)
 

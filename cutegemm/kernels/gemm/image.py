@@ -109,11 +109,6 @@ class Image(NamedTuple):
         return is_last and all(axis.stride % VECTOR == 0 for axis in self[:3])
 
     @property
-    def is_plain(self) -> bool:
-        """Whether each window is just one pixel, and each pixel has one."""
-        return all(axis == Axis(axis.extent, axis.stride) for axis in self)
-
-    @property
     def pitch(self) -> int | None:
         """The stride from row to row, if the im2col matrix lies in memory as it is."""
         pitch, rows = 0, 1

@@ -153,5 +153,6 @@ def test_the_report_as_text(log):
         "    3 × 0.*, 24×32×32: gemm + bias + relu",
         f"      {plan}",
         "  Left:",
-        "    1, 24×48×32: its operands are float32: use bfloat16, float16 or autocast",
+        "    1, 24×48×32: it is in float32, and too small to pay for the copies that its operands "
+        "need",
     ]

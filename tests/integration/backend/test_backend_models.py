@@ -79,4 +79,6 @@ def test_one_graph_with_no_layer_left(name, training, log):
     assert len(compile_report().graphs) == 1 and not layers_left()
     assert forward_calls() == forward
     weights = {"gpt2": 5, "llama": 7, "bert": 6}[name]
-    assert len(fused(backward=True)) == (2 * weights + 1 + forward.count("norm bias")) * training
+    tails = 2 * (name == "llama")  # products so narrow that they join a sum as an adapter's does
+    calls = 2 * weights + 1 + forward.count("norm bias") - tails
+    assert len(fused(backward=True)) == calls * training

@@ -15,7 +15,7 @@ from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.hardware import SWIZZLE_BYTES, TMA_ALIGNMENT, WARP
 from cutegemm.kernels.parts.memory import at
 from cutegemm.kernels.parts.pipeline import Pipeline
-from cutegemm.kernels.parts.scheduler import Work
+from cutegemm.kernels.parts.scheduler import Work, least, select
 
 WARPS = 2
 LANES = SWIZZLE_BYTES // TMA_ALIGNMENT  # that share a row
@@ -35,7 +35,7 @@ class GatherLoader:
 
     @cute.jit
     def load(self, work: Work, position: Uint32) -> None:
-        """A turn's rows past the group's end repeat its last. Their results are never stored."""
+        """A turn's rows past the group's end get zeros. Their results are never stored."""
         row, tile_m = Int32(Uint32(cute.arch.lane_idx()) // LANES), self.spec.config.tile_m
         firsts = [self.warp * WARP + top for top in range(0, tile_m, WARPS * WARP)]
         turns = [self._indices(work.top + first + row, work.bottom - 1) for first in firsts]
@@ -47,8 +47,9 @@ class GatherLoader:
             self.pipeline.publish_copies(position + step)
 
     def _indices(self, first: Int32, last: Int32) -> list[Int32]:
-        places = (cutlass.min(first + i, last) for i in range(0, WARP, ROWS))
-        return [at(self.indices, Int32, place)[0] for place in places]
+        """Past the end they are -1. To read a row again would make every SM queue for its line."""
+        places = [first + i for i in range(0, WARP, ROWS)]
+        return [select(x > last, -1, at(self.indices, Int32, least(x, last))[0]) for x in places]
 
     def _copy(self, indices: list[Int32], row: Int32, k_tile: Int32, stage: Int32) -> None:
         """Copy this lane's part of a step of 32 rows. K ends on a whole unit, and zeros follow."""
@@ -57,7 +58,9 @@ class GatherLoader:
         panels = config.tile_k * size // SWIZZLE_BYTES
         for panel in range(panels):
             start = (k_tile * panels + panel) * SWIZZLE_BYTES + unit * TMA_ALIGNMENT
-            is_beyond = Int32(start >= self.mX.shape[1] * size)
+            lowest = Int32(
+                select(start < self.mX.shape[1] * size, 0, 2**31 - 1)
+            )  # index that is read
             column = self.mX.iterator.toint() + Int64(start)
             line = (
                 self.memory.toint()
@@ -66,9 +69,9 @@ class GatherLoader:
             for i, index in zip(range(0, WARP, ROWS), indices, strict=True):
                 target = line + (unit ^ ((row + i % LANES) & LANES - 1)) * TMA_ALIGNMENT
                 text = (
-                    "{ .reg .pred p; .reg .b64 a; setp.ne.s32 p, $4, 0; "
+                    "{ .reg .pred p; .reg .b64 a; setp.lt.s32 p, $1, $4; "
                     "mad.wide.s32 a, $1, $2, $3; "
                     f"cp.async.cg.shared.global [$0+{i * SWIZZLE_BYTES}], [a], 16, p; }}"
                 )
-                operands = [x.ir_value() for x in (target, index, pitch, column, is_beyond)]
+                operands = [x.ir_value() for x in (target, index, pitch, column, lowest)]
                 llvm.inline_asm(None, operands, text, "r,r,r,l,r,~{memory}", has_side_effects=True)
