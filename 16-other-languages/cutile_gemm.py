@@ -30,7 +30,7 @@ NOTE = lab.Note(
         "cluster": lab.Flag(1, "the hint num_ctas; each takes 128 rows", choices=(1, 2)),
         "latency": lab.Flag(0, "the loads' hint; 0 gives none", choices=range(11)),
     },
-    ladder={"cuTile": {}},
+    ladder={"cuTile": {"latency": 6}},
     hopper=True,
     validate=validate_gemm,
 )

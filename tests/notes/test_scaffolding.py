@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import json
 import os
 import re
 import sys
@@ -357,12 +356,15 @@ def test_a_step_in_one_language_is_timed_with_the_others(small_ladder, monkeypat
     assert bars == [2, 2, 2, 0]  # with the legend's
 
 
-def test_the_ladder_reads_format_1(tmp_path):
-    time = {"seconds": 2e-4, "spread": 0.01}
-    step = {"note": "08-a", "label": "old", "cpp": time, "dsl": time}
-    old = {"format": 1, "gpu": "H200", "software": {}, "shape": [4096] * 3, "type": "bf16"}
-    (tmp_path / "ladder.json").write_text(json.dumps({**old, "cublas": time, "steps": [step]}))
-    assert "| 08 | old | 687 | 687 | 1.00x |" in ladder_results.table(ladder_results.read(tmp_path))
+def test_the_ladder_redraws_a_released_file_of_format_1(tmp_path, capsys):
+    released = (ROOT / "tests" / "notes" / "ladder-v1.json").read_bytes()  # as 9d7d6cb wrote it
+    (tmp_path / "ladder.json").write_bytes(released)
+    ladder.main(["--redraw", "--output", str(tmp_path)])
+    table = capsys.readouterr().out
+    assert "| 05 | 128×128 tiles | 235 | 215 | 0.30x | 0.28x |" in table
+    assert "| | cuBLAS | 782 | 782 | | |\n\n4096 × 4096 × 4096 in bf16, NVIDIA H100" in table
+    assert "cuBLAS 782" in (tmp_path / "ladder.svg").read_text()
+    assert (tmp_path / "ladder.json").read_bytes() == released
 
 
 def test_the_ladder_can_leave_a_language_out():
