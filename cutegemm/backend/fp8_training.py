@@ -184,7 +184,7 @@ def drop_unread_copies(graph: Graph) -> bool:
         else:
             new = editor.call(ops.quantize.default, x, E4M3, recipe)
         for item in read:
-            item.args = new, item.args[1] % 2  # type: ignore[operator]
+            item.args = new, item.args[1] % 2
         for node in (*call.users, call):
             erase_unused(node)
     return changed

@@ -3,6 +3,8 @@
 With no Hopper GPU, show the plan of each case's forward pass instead.
 """
 
+from typing import Any
+
 from cutegemm.bench import conv
 from cutegemm.bench.peers import OURS
 from cutegemm.cli.suites import Benchmark
@@ -13,7 +15,8 @@ from cutegemm.runtime.local import local_device
 
 def _plan(case: conv.Case) -> str:
     x, weight, bias = conv.make_operands(case, "meta")
-    call = Conv(x, weight, *parse_window(weight.shape[2:], case.stride, case.padding, 1).fields)
+    window: Any = parse_window(weight.shape[2:], case.stride, case.padding, 1).fields
+    call = Conv(x, weight, *window)
     if not case.gradients:
         call.bias, call.activation = bias, "relu"
     copies = any(source.stack for source in call.sources().values())

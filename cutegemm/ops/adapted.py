@@ -59,7 +59,7 @@ class Adapted:
                 raise ValueError(f"{name}'s tail does not continue it along K, as a2 does")
 
     def reference(self) -> list[Tensor]:
-        joined = {name: torch.cat(pair, depth) for name, *pair, depth in self._pairs()}  # type: ignore[arg-type]
+        joined = {name: torch.cat(pair, depth) for name, *pair, depth in self._pairs()}
         return self._as_plain(**joined).reference()
 
     def problems(self: Any, out: Tensor) -> list[Problem]:

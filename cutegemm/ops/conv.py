@@ -14,17 +14,14 @@ from cutegemm.kernels.gemm.convolution import Source
 from cutegemm.kernels.gemm.lowering import MAX_EXTENT, lower
 from cutegemm.kernels.gemm.problem import Problem
 from cutegemm.ops.activations import (
-    ACTIVATIONS,
     activate,
     check_activation,
-    has_derivative,
-    refuse_second_derivative,
     require_derivative,
 )
 from cutegemm.ops.conv_gradients import input_gradient, weight_gradient
 from cutegemm.ops.conv_product import ConvProduct, channels_last
 from cutegemm.ops.define import define
-from cutegemm.ops.gradients import add, sum_to
+from cutegemm.ops.gradients import before_activation, sum_to
 from cutegemm.ops.operator import Output, check_tensor, refuse_gradient
 from cutegemm.ops.product import DTYPES, activation_terms, wide
 from cutegemm.ops.splits import Split
@@ -262,12 +259,7 @@ class Conv(ConvProduct):
     def backward(cls, ctx: Any, needs: Any, *grads: Any) -> dict[str, Tensor | None]:
         x, weight, before = ctx.saved_tensors
         (window, activation, x_shape, weight_shape), grad = ctx.settings, grads[0]
-        if has_derivative(activation):
-            refuse_second_derivative(*grads[1:])
-            grad = None if grad is None else grad * before
-        elif grad is not None and activation is not None:
-            grad = ACTIVATIONS[activation].backward(grad, before)
-        if (grad := add(grad, *grads[1:])) is None:
+        if (grad := before_activation(activation, before, grad, grads[1:])) is None:
             return {}
         found: dict[str, Tensor | None] = {}
         if needs.residual:

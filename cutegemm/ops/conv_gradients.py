@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from cutegemm.kernels.gemm import convolution
 from cutegemm.kernels.gemm.convolution import Source
@@ -25,7 +25,7 @@ Convolve = Callable[[Tensor, Tensor, Window], Tensor]
 
 
 class Phases(NamedTuple):
-    """Adjacent taps along one axis, each of which leads `count` taps that lie `period` apart.
+    """Adjacent taps along one axis, each of which leads `length` taps that lie `period` apart.
 
     With a stride, a pixel of the input meets only the taps of one such phase. So the gradient of a
     phase's pixels is a convolution with stride 1, and no zero is multiplied.
@@ -33,7 +33,7 @@ class Phases(NamedTuple):
 
     first: int
     size: int
-    count: int
+    length: int
     period: int
     motion: Motion  # of that convolution
 
@@ -44,9 +44,9 @@ def _phases(motion: Motion, taps: int) -> Iterator[Phases]:
     longer = taps % period  # so many phases have one tap more
     for first, end in ((0, longer), (longer, min(period, taps))):
         if end > first:
-            count = ceil_div(taps - first, period)
-            padding = (count - 1) * gap
-            yield Phases(first, end - first, count, period, Motion(1, gap, padding, padding))
+            length = ceil_div(taps - first, period)
+            padding = (length - 1) * gap
+            yield Phases(first, end - first, length, period, Motion(1, gap, padding, padding))
 
 
 def input_gradient(
@@ -68,7 +68,7 @@ def input_gradient(
     for h, w in itertools.product(*map(_phases, window, taps)):
         picked = weight  # becomes (filters, channels, taps down, taps across, phases, phases)
         for dim, x in enumerate((h, w), 2):
-            picked = picked.narrow(dim, x.first, (x.count - 1) * x.period + x.size)
+            picked = picked.narrow(dim, x.first, (x.length - 1) * x.period + x.size)
             picked = picked.unfold(dim, x.size, x.period)
         filters = picked.flip(2, 3).permute(4, 5, 1, 0, 2, 3).flatten(0, 2)
         part = conv(grad, filters, Window(h.motion, w.motion))
@@ -131,7 +131,7 @@ class WeightGradient(ConvProduct):
 
     def reference(self) -> list[Tensor]:
         x, shape = self.window.padded(wide(self.x)), self.outputs()[0].shape
-        return [torch.nn.grad.conv2d_weight(x, shape, wide(self.grad), **self.window.in_torch)]
+        return [conv2d_weight(x, shape, wide(self.grad), **self.window.in_torch)]
 
     def sources(self) -> dict[str, Source]:
         image = self.window.over(self.x, self.taps)

@@ -12,19 +12,17 @@ from cutegemm.kernels.gemm import terms
 from cutegemm.kernels.gemm.lowering import lower
 from cutegemm.kernels.gemm.problem import Problem
 from cutegemm.ops.activations import (
-    ACTIVATIONS,
     activate,
     check_activation,
     has_derivative,
     is_traced,
-    refuse_second_derivative,
     require_derivative,
 )
 from cutegemm.ops.alignment import with_aligned_rows
 from cutegemm.ops.custom_op import autocast
 from cutegemm.ops.define import define
 from cutegemm.ops.encoded import Encoded
-from cutegemm.ops.gradients import Wanted, add, as_matrices, as_rows, sum_to
+from cutegemm.ops.gradients import Wanted, as_matrices, as_rows, before_activation, sum_to
 from cutegemm.ops.operator import Operator, Output, as_scalar, refuse_gradient
 from cutegemm.ops.product import DTYPES, Product, activation_terms, matmul_shape, wide
 from cutegemm.ops.splits import PARTIAL, Split, summed
@@ -236,12 +234,7 @@ class Gemm(Product):
                 summands = wide(grad) * activate(activation, wide(before))
                 found["gamma"] = sum_to(summands, gamma.shape, gamma.dtype)
             grad = (grad * gamma).to(grad.dtype)
-        if has_derivative(activation):
-            refuse_second_derivative(*grads[1:])
-            grad = None if grad is None else grad * before
-        elif grad is not None and activation is not None:
-            grad = ACTIVATIONS[activation].backward(grad, before)
-        if (grad := add(grad, *grads[1:])) is None:
+        if (grad := before_activation(activation, before, grad, grads[1:])) is None:
             return {}
 
         if needs.c:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutegemm.ops.activations import ACTIVATIONS, has_derivative, refuse_second_derivative
 from cutegemm.ops.alignment import example, is_column_major
 from cutegemm.ops.product import matmul_shape
 
@@ -17,6 +18,18 @@ Multiply = Callable[..., Tensor]  # `gemm`, or `grouped_gemm`
 
 def add(x: Tensor | None, y: Tensor | None = None) -> Tensor | None:
     return y if x is None else x if y is None else x + y
+
+
+def before_activation(
+    activation: str | None, saved: Any, grad: Tensor | None, of_saved: Sequence[Tensor | None]
+) -> Tensor | None:
+    """`saved` is the activation's input, or its derivative if the kernel computes that."""
+    if has_derivative(activation):
+        refuse_second_derivative(*of_saved)
+        grad = None if grad is None else grad * saved
+    elif grad is not None and activation is not None:
+        grad = ACTIVATIONS[activation].backward(grad, saved)
+    return add(grad, *of_saved)
 
 
 def sum_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -128,10 +128,10 @@ class Image(NamedTuple):
             tuple(axis.extent for axis in reversed(self)),
             tuple(axis.stride for axis in (*pair, self.images)),
             channels.stride,
-            *(
-                tuple(getattr(axis, name) for axis in pair)
-                for name in ("lower", "upper", "step", "dilation")
-            ),
+            tuple(axis.lower for axis in pair),
+            tuple(axis.upper for axis in pair),
+            tuple(axis.step for axis in pair),
+            tuple(axis.dilation for axis in pair),
             tuple(Divisor.of(axis.taps) for axis in pair),
             tuple(Divisor.of(axis.outputs) for axis in pair),
             Divisor.of(channels.extent),

@@ -48,7 +48,7 @@ class Launcher:
         if problem.tail and spec.signature.gated:
             inputs.append(problem.tail[1]._replace(name="up2"))
         positions = [0 if x.name == "zeros" else names.index(x.name) for x in inputs]
-        copier = plan.float_copy and (copier or load_kernel(plan.float_copy))
+        copier = (copier or load_kernel(plan.float_copy)) if plan.float_copy else None
         makers = (
             _stand_in(x, transposed and x.name.rstrip("2") in ("b", "up"), copier) for x in inputs
         )

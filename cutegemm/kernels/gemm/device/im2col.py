@@ -21,15 +21,9 @@ def placeholder() -> Walk:
     def divisor() -> Divisor:
         return Divisor(Uint32(0), Uint64(0), Uint32(0))
 
-    return Walk(
-        tuple(Int32(0) for _ in range(4)),
-        tuple(Int64(0) for _ in range(3)),
-        Int64(0),
-        *((Int32(0), Int32(0)) for _ in range(4)),
-        *((divisor(), divisor()) for _ in range(2)),
-        divisor(),
-        divisor(),
-    )
+    extents, strides = tuple(Int32(0) for _ in range(4)), tuple(Int64(0) for _ in range(3))
+    pairs = [(Int32(0), Int32(0)) for _ in range(4)] + [(divisor(), divisor()) for _ in range(2)]
+    return Walk._make((extents, strides, Int64(0), *pairs, divisor(), divisor()))
 
 
 def describe_image(walk: Walk, address: Int64, panels: Panels, pixels: Int32 | int) -> TensorMap:

@@ -80,8 +80,11 @@ class SharedTile(NamedTuple):
             return describe_image(self.along_k, tensor.iterator.toint(), self.panels, lines)
         return TensorMap.of(tensor, self.panels, lines, self.spec.signature.groups == "k")
 
-    def boxes(self, maps: list[TensorMap], *rest: Any) -> tuple[Boxes, ...]:
+    def boxes(
+        self, maps: list[TensorMap], panels: Any, memory: Any, lines: Any, policy: Any
+    ) -> tuple[Boxes, ...]:
         """Return the boxes of each tensor that has a part of the tile, given any tails' too."""
+        rest = panels, memory, lines, policy
         if self.spec.signature.has_tail:
             pairs = zip(maps[: len(maps) // 2], maps[len(maps) // 2 :], strict=True)
             return tuple(TailedBoxes(head, *rest, tail, self.along_k) for head, tail in pairs)

@@ -38,7 +38,7 @@ def host_function() -> tuple[Callable, tuple]:
 
     divisors = (Divisor(Uint32(0), Uint64(0), Uint32(0)) for _ in range(2))
     sizes = Uint32(0), Uint32(0), *divisors, Uint32(0), Uint32(0)
-    return launch, (Int64(0), Int64(0), StackGeometry(im2col.placeholder(), *sizes))
+    return launch, (Int64(0), Int64(0), StackGeometry._make((im2col.placeholder(), *sizes)))
 
 
 @cute.kernel
