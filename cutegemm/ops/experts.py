@@ -108,9 +108,9 @@ class Experts(Operator):
         x, indices, weights = (
             as_rows(x).contiguous() for x in (self.x, self.indices, self.weights)
         )
-        ends, _, tokens, places = routing = ROUTE.call((indices, len(self.down)))
+        ends, _, tokens, places = routing = ROUTE.run((indices, len(self.down)), None, False)
         fields = x, *self.gate_up.chunk(2, 1), tokens, ends, self.activation, self.saves
-        hidden, *before = GATHERED_GATE.call(fields)
+        hidden, *before = GATHERED_GATE.run(fields, None, False)
         (result,) = COMBINE.call((grouped_gemm(hidden, self.down.mT, ends), places, weights))
         return [result.view(self.x.shape), *before, *(routing if self.saves else ())]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 import cutegemm
 import cutegemm.transformers
@@ -12,8 +13,10 @@ from cutegemm.kernels.gemm.config import KernelConfig
 from cutegemm.kernels.gemm.plan import Choice
 from cutegemm.kernels.gemm.planner.ranking import rank
 from cutegemm.lab.library import emulate_plain, emulate_product, small_gpu
+from cutegemm.ops.experts import Experts
 from cutegemm.ops.gathered_gate import GatheredGate
 from cutegemm.ops.routing import Combine, Route
+from cutegemm.ops.sketch import Sketch, list_kernels
 from cutegemm.runtime.cache import fetch_kernels
 from cutegemm.runtime.compiler import compile_kernels
 from cutegemm.runtime.local import local_device
@@ -135,6 +138,21 @@ def test_inference_saves_nothing():
     with torch.no_grad(), logged_calls() as log:
         cutegemm.experts(x, gate_up.requires_grad_(), *rest)
     assert log[0][0] == "experts"
+
+
+def test_every_steps_kernel_is_listed_ahead():
+    sketch = Sketch.of(Experts(*layer((4,), 64, 32)))
+    names = sorted(type(spec).__name__ for spec in list_kernels([sketch], local_device()))
+    assert names == ["CombineSpec", "KernelSpec", "KernelSpec", "RouteSpec"]
+
+
+@devices
+def test_under_autocast_and_a_dispatch_mode(device):
+    x, *rest = layer((4,), 64, 32, device)
+    with torch.autocast(device, torch.bfloat16), FlopCounterMode(display=False) as counter:
+        found = cutegemm.experts(x.float(), *rest)
+    assert torch.equal(found, cutegemm.experts(x, *rest))
+    assert counter.get_total_flops() == 6 * 4 * 3 * 64 * 32
 
 
 @pytest.mark.hopper
