@@ -16,7 +16,7 @@ DATA = Path(__file__).parents[2] / "docs" / "data"
     [
         (["explain", "16", "4096", "4096"], "16x4096x4096"),
         (["bench", "--show", str(DATA / "bench-h100.json")], "4096x4096x4096"),
-        (["bench", "models", "--show", str(DATA / "models-h200.json")], "eager's curve"),
+        (["bench", "models", "--show", str(DATA / "models-h200.json.xz")], "eager's curve"),
     ],
 )
 def test_an_ascii_terminal(command, expected, monkeypatch):

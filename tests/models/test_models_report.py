@@ -6,7 +6,14 @@ import pytest
 from cutegemm.bench.models import summary
 from cutegemm.bench.models.kernels import ATTENTION, CUBLAS, OTHER, OUR_GEMM, Launch, kind_of, tally
 from cutegemm.bench.models.results import Curve, Kernel, Outcome, Results, Row, load, to_json
-from cutegemm.bench.models.workloads import EAGER, INDUCTOR, OURS, OURS_FP8, WORKLOADS
+from cutegemm.bench.models.workloads import (
+    EAGER,
+    FROZEN,
+    IN_FP8,
+    INDUCTOR,
+    OURS,
+    WORKLOADS,
+)
 from cutegemm.cli import main
 
 no_gpu = pytest.mark.usefixtures("without_gpu")
@@ -182,11 +189,14 @@ def test_with_no_gpu_it_says_so(tmp_path, capsys, monkeypatch):
 
 def test_the_manual_quotes_the_stored_run():
     docs = Path(__file__).parents[2] / "docs"
-    results, manual = load(docs / "data/models-h200.json"), (docs / "models.md").read_text("utf-8")
+    results, manual = (
+        load(docs / "data/models-h200.json.xz"),
+        (docs / "models.md").read_text("utf-8"),
+    )
     assert results.curves and not summary.we_failed(results)
     for name, workload in WORKLOADS.items():
         assert [row.case for row in results.models[name]] == [case.name for case in workload.cases]
         for row in results.models[name]:
-            for ours in {OURS, OURS_FP8} & row.outcomes.keys():
-                ratio = summary.speedup(row, ours, INDUCTOR)
+            for ours in {OURS, *IN_FP8} & row.outcomes.keys():
+                ratio = summary.speedup(row, ours, FROZEN if FROZEN in row.outcomes else INDUCTOR)
                 assert f"| {row.outcomes[ours].spread:.1%} | {ratio:.3f}x |" in manual
