@@ -1,8 +1,8 @@
 """ResNet-50 from PyTorch through TVM in float16, with TVM's default schedules and with our kernels.
 
-`build` needs no GPU, but with no CUDA driver TVM compiles its own kernels only when they are loaded.
-`run` checks both modules against torch, and times them.
-The weights are arguments of a module, so one build serves pretrained and random ones.
+`build` needs no GPU. With no CUDA driver either, TVM compiles its own kernels when they are loaded.
+`run` checks both modules against torch, and times them. The weights are arguments of a module, so
+one build serves pretrained and random ones.
 """
 
 import argparse

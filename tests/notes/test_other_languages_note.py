@@ -191,6 +191,8 @@ def test_a_wrong_answer_gets_its_hint(right, wrong, hint, run, tmp_path):
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu_every_case_succeeds(name, run):
+    if name.startswith("cutile"):
+        pytest.importorskip("cuda.tile")
     done = run(FOLDER / f"{name}.py", gpu=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("Result: Success") == done.stdout.count("Time: ") == CASES[name]
