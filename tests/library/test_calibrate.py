@@ -62,7 +62,7 @@ def races():
 
 def test_the_model_chooses_well_on_stored_shapes_that_it_was_not_fitted_to():
     fitted, unseen = (
-        Measurements.read(DATA / f"{name}-h100.json") for name in ("calibration", "held-out")
+        Measurements.read(DATA / x) for x in ("calibration-h100.json.xz", "held-out-h100.json")
     )
     assert not fitted.races.keys() & unseen.races.keys()
     ratios = judge(unseen)

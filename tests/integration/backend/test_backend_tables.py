@@ -1,5 +1,7 @@
 """Sines and cosines that are broadcast are stored, and the others are left to be fused."""
 
+import re
+
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
@@ -40,7 +42,8 @@ def test_inductor_computes_a_table_once_for_all_its_readers(on_cpu):
         run_and_get_code(torch.compile(three_layers, backend=backend), *inputs)
         for backend in ("cutegemm", "inductor")
     )
-    assert 0 < ours.count(".cos()") < inductors.count(".cos()")
+    cosine = re.compile(r"\.cos\(\)|std::cos\(")  # Inductor's code may be vectorised or not
+    assert 0 < len(cosine.findall(ours)) < len(cosine.findall(inductors))
 
 
 def test_a_cosine_that_is_read_once_is_not_stored(log):
