@@ -26,6 +26,7 @@ class Mbarrier:
         self.name, self.count, self.agent = name, count, agent
         self.made_by = warp.cluster.log.add(warp, "mbarrier.init"), lane, warp.knowledge.time
         self.phase = 0  # how many have completed
+        self.seen = 0  # how many of those a wait has seen
         self.awaited = count  # arrivals
         self.expected_bytes = self.landed_bytes = 0
         self.announced_at = 0  # the position of the last expect_tx
@@ -34,6 +35,9 @@ class Mbarrier:
         self.completed = self.clock.copy()  # the same, as of the last phase's end
 
     def arrive(self, warp: "Warp", count: int) -> None:
+        if self.seen < self.phase:
+            why = f"No wait has seen phase {self.seen} end, and one must before the next begins."
+            raise warp.fault(Kind.MISSING_WAIT, f"arrival on {self.name}", why=why)
         if count > self.awaited:
             why = f"Its count is {self.count}, and {self.state()}."
             raise warp.fault(Kind.ILLEGAL, f"one arrival too many on {self.name}", why=why)

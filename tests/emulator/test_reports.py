@@ -114,6 +114,12 @@ PAIRS = {
         "0",
         "^Missing wait: load.*the TMA load",
     ),
+    "a phase that nobody waits for": (
+        INIT.format(64) + ARRIVE + "? bar.sync 0;" + ARRIVE,
+        "",
+        WAIT.format(0),
+        "^Missing wait: arrival on the mbarrier.*No wait has seen phase 0 end",
+    ),
     "an exit with a load in flight": (
         INIT.format(1) + BULK + "?",
         "mbarrier.try_wait.parity.shared.b64 %p1, [%s+2048], 0;",

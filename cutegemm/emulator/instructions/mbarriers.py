@@ -112,7 +112,7 @@ def poll(d: Decoder) -> Operation:
             for barrier, parity, some in polls:
                 if barrier.phase % 2 != parity:
                     warp.knowledge.learn(barrier.completed, some)
-                    passed |= some.bits
+                    barrier.seen, passed = barrier.phase, passed | some.bits
             write(warp, lanes, lanes_of(passed).mask)
             if passed:
                 warp.failures = 0
