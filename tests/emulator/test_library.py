@@ -176,6 +176,24 @@ def test_a_product_is_exact(product, choice, index):
         assert torch.equal(out, exact.to(out.dtype)), str(plan)
 
 
+def of_many_widths():
+    whole = (x for x in LISTS["plain"] if x.config.narrowest and x.config.split == "none")
+    for index, choice in enumerate(whole):
+        name = f"{choice.config}{', swapped' * choice.swapped}".replace("×", "x")
+        yield pytest.param(choice, id=name, marks=[pytest.mark.sweep] * bool(index))
+
+
+@pytest.mark.parametrize("choice", list(of_many_widths()))
+def test_a_block_takes_several_tiles_that_lack_some_chunks_of_c(choice):
+    """The barrier of a chunk that is never loaded still needs a wait in each of its phases."""
+    torch.manual_seed(0)
+    call = fused(520, 520, 72)
+    call.validate()
+    plan = call.plan(small_gpu(2), choice._replace(width=choice.config.narrowest))
+    (out,), _ = emulate_product(call, plan, *compile_kernels([plan.spec.kernel]))
+    assert torch.equal(out, call.reference()[0].to(out.dtype))
+
+
 @pytest.mark.parametrize(
     ("dtype", "recipe", "k"),
     [

@@ -119,8 +119,10 @@ class Staging:
                 self._store_within(work.left + self.width, output, Slot(buffer), origin)
         cute.arch.cp_async_bulk_commit_group()
 
-    def skip(self) -> None:
-        """Stand in for a chunk's stores, so that `wait_for_stores` counts the same."""
+    def skip(self, chunk: Chunk, done: Int32) -> None:
+        """Stand in for a chunk's `read_c` and stores, so that the waits count the same."""
+        if self.c:  # PTX allows no arrival on a barrier until a wait has seen its last phase end
+            cute.arch.mbarrier_wait(self._barrier(chunk), self._phase(chunk, done))
         for _ in self.outs:
             cute.arch.cp_async_bulk_commit_group()
 
@@ -150,8 +152,7 @@ class Staging:
         """`done` counts the tiles that this warp has finished before."""
         if not self.c:
             return []
-        lap, first = divmod(chunk, self.spec.staged_chunks)
-        phase = (done * len(range(first, self.spec.chunks, self.spec.staged_chunks)) + lap) & 1
+        phase = self._phase(chunk, done)
         for loader in range(4) if _transposes(self.spec) else (None,):
             # Keeps the warp from reading the buffers before c has landed in them.
             cute.arch.mbarrier_wait(self._barrier(chunk, loader), phase)
@@ -188,6 +189,10 @@ class Staging:
     def _barrier(self, chunk: int, loader: int | None = None) -> cute.Pointer:
         index = self.chunks.warp_index % 4 if loader is None else loader
         return self.barriers + (index * self.spec.chunk_buffers + chunk % self.spec.staged_chunks)
+
+    def _phase(self, chunk: int, done: Int32) -> Int32:
+        lap, first = divmod(chunk, self.spec.staged_chunks)
+        return (done * len(range(first, self.spec.chunks, self.spec.staged_chunks)) + lap) & 1
 
     def _sync(self) -> None:
         if _transposes(self.spec):

@@ -147,7 +147,7 @@ class TmaEpilogue:
         if staging.has(chunk):
             self._send(self._results(work, acc, chunk, done), work, chunk)
         else:
-            staging.skip()
+            staging.skip(chunk, done)
         # Refill the buffer of the chunk before, whose store has had some time to read it.
         lag = min(1, buffers - 1)
         later = chunk - lag + buffers
