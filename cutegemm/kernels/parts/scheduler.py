@@ -7,11 +7,16 @@ the tests, on Python's ints.
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, Uint32, Uint64
 
-from cutegemm.kernels.parts.schedule import Schedule
+from cutegemm.kernels.parts.schedule import Divisor, Schedule
 
 Int = Any  # a Python int, or the DSL's Uint32
+
+
+def divisor_placeholder() -> Divisor:
+    """Make a `Divisor` of the types that a kernel is compiled for."""
+    return Divisor(Uint32(0), Uint64(0), Uint32(0))
 
 
 class Work(NamedTuple):

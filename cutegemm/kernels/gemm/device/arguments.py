@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32, Uint64
+from cutlass import Float32, Int32, Int64, Uint32
 
 from cutegemm.kernels.gemm.device import im2col
 from cutegemm.kernels.gemm.device.joined import Joined
@@ -17,6 +17,7 @@ from cutegemm.kernels.gemm.spec import KernelSpec
 from cutegemm.kernels.parts.hardware import ITEM_BYTES, SCALE_BLOCK, TMA_ALIGNMENT, ceil_div
 from cutegemm.kernels.parts.memory import DTYPES
 from cutegemm.kernels.parts.schedule import Divisor, Schedule
+from cutegemm.kernels.parts.scheduler import divisor_placeholder
 
 
 def placeholders(spec: KernelSpec) -> tuple[tuple, Geometry]:
@@ -29,7 +30,7 @@ def placeholders(spec: KernelSpec) -> tuple[tuple, Geometry]:
         tuple(Int32(0) for _ in range(sizes)),
         tuple(tuple(Int64(0) for _ in range(4)) for _ in range(strided)),
         Schedule._make(
-            Divisor(Uint32(0), Uint64(0), Uint32(0)) if kind is Divisor else Uint32(0)
+            divisor_placeholder() if kind is Divisor else Uint32(0)
             for kind in Schedule.__annotations__.values()
         ),
         CachePolicies(*(Int64(0) for _ in CachePolicies._fields)),

@@ -8,22 +8,20 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int16, Int32, Int64, Uint32, Uint64
+from cutlass import Int16, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 from cutlass.experimental import primitives
 
 from cutegemm.kernels.gemm.image import ITEM_BYTES, PANEL, Walk
-from cutegemm.kernels.parts.schedule import Divisor
+from cutegemm.kernels.parts.scheduler import divisor_placeholder
 from cutegemm.kernels.parts.tma import Boxes, Origin, Panels, Slot, TensorMap, encode
 
 
 def placeholder() -> Walk:
-    def divisor() -> Divisor:
-        return Divisor(Uint32(0), Uint64(0), Uint32(0))
-
     extents, strides = tuple(Int32(0) for _ in range(4)), tuple(Int64(0) for _ in range(3))
-    pairs = [(Int32(0), Int32(0)) for _ in range(4)] + [(divisor(), divisor()) for _ in range(2)]
-    return Walk._make((extents, strides, Int64(0), *pairs, divisor(), divisor()))
+    pairs = [(Int32(0), Int32(0)) for _ in range(4)]
+    taps, outputs, channels = ((divisor_placeholder(), divisor_placeholder()) for _ in range(3))
+    return Walk._make((extents, strides, Int64(0), *pairs, taps, outputs, *channels))
 
 
 def describe_image(walk: Walk, address: Int64, panels: Panels, pixels: Int32 | int) -> TensorMap:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, Uint16, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint16, Uint32
 
 from cutegemm.kernels.gemm.copies import IN_FLIGHT, THREADS, StackGeometry
 from cutegemm.kernels.gemm.device import im2col
 from cutegemm.kernels.gemm.image import ITEM_BYTES, VECTOR, Walk
 from cutegemm.kernels.parts.memory import at
-from cutegemm.kernels.parts.schedule import Divisor
+from cutegemm.kernels.parts.scheduler import divisor_placeholder
 
 NOWHERE = 2**31 - 1  # a row that no image has, from wherever a window starts
 
@@ -36,7 +36,7 @@ def host_function() -> tuple[Callable, tuple]:
             use_pdl=True,
         )
 
-    divisors = (Divisor(Uint32(0), Uint64(0), Uint32(0)) for _ in range(2))
+    divisors = divisor_placeholder(), divisor_placeholder()
     sizes = Uint32(0), Uint32(0), *divisors, Uint32(0), Uint32(0)
     return launch, (Int64(0), Int64(0), StackGeometry._make((im2col.placeholder(), *sizes)))
 
