@@ -104,6 +104,11 @@ def blocks_mask():
     return make(2, (2, 1), (200, 528), attn_mask=mask)
 
 
+def speckled_mask(widths):
+    """A boolean for each head and score, in whole vectors, with lengths that fill no tile."""
+    return make(2, (4, 2), (101, 144), widths, attn_mask=torch.rand(2, 4, 101, 144) > 0.3)
+
+
 def additive_mask(dtype, **fields):
     """A bias for each head, rows of the least finite number, and rows of -∞."""
     mask = torch.randn(1, 2, 150, 203).to(dtype).where(causal_mask(150, 203), -math.inf)
@@ -164,6 +169,8 @@ CASES = {
     "large pages": lambda: paged(200),
     "paged and packed": paged_and_packed,
     "mask of blocks": blocks_mask,
+    "speckled mask": lambda: speckled_mask((64, 64)),
+    "speckled mask, widest": lambda: speckled_mask((256, 256)),
     "mask by columns": lambda: make(attn_mask=causal_mask(150, 200).mT.contiguous().mT, left=90),
     "additive mask": lambda: additive_mask(torch.bfloat16),
     "float32 mask and cap": lambda: additive_mask(torch.float32, softcap=3.0),

@@ -146,8 +146,10 @@ def _step(
     for total, rounded, (operand, _) in zip(sums, weights, terms, strict=True):
         blocks.start_sum(spec, block, operand, total, rounded, position)
     warpgroup.wait_group(0)
-    cute.arch.sync_warp()  # one lane releases the statistics only when all have read them
-    first.release(position)
+    if spec.transposed:
+        first.release_lane(position)  # each lane has read statistics from the stage
+    else:
+        first.release(position)
     if "dv" in results:
         second.release(position)
 

@@ -60,10 +60,12 @@ class Block(NamedTuple):
 
 
 def initialise_barriers(spec: AttentionSpec, block: Block) -> None:
-    """The statistics travel with q, and each lane that loads them arrives for itself."""
+    """A lane arrives for itself where it has touched a record, or the statistics beside q."""
     warps = 4 * spec.tiling.consumers
-    block.tiles.initialise(1, warps)
-    block.streams[0].initialise(1 + WARP * spec.transposed, warps)
+    block.tiles.initialise(1, WARP * warps)
+    block.streams[0].initialise(
+        1 + WARP * spec.transposed, warps * (WARP if spec.transposed else 1)
+    )
     block.streams[1].initialise(1, warps)
 
 
@@ -144,5 +146,4 @@ def stage_result(
 def finish_tile(block: Block, item: Int32) -> None:
     """Hand a tile's buffers, with the results in them, to the warp that stores them."""
     cute.arch.fence_view_async_shared()  # TMA would not otherwise see this lane's writes
-    cute.arch.sync_warp()  # one lane speaks for the warp only when all have written, and read
-    block.tiles.release(Uint32(item))
+    block.tiles.release_lane(Uint32(item))
