@@ -18,12 +18,14 @@ from cutegemm.kernels.parts.softmax import LOG2_E, finite_maximum
 
 THREADS = 256
 RUN = 8  # columns that a thread loads at once
-RUNS = 4  # of a row that one thread takes, so that it has several loads in flight
 
 
 def _lanes(spec: AttentionSpec) -> int:
-    """Count the lanes that share a row. Two or more of them read whole sectors."""
-    return max(2 ** math.ceil(math.log2(spec.signature.value_width / (RUN * RUNS))), 2)
+    """Count the lanes that share a row. Each takes one run, so that a load reads whole rows.
+
+    With several runs to a lane, a load reads a piece of each row, and takes up to 75% longer.
+    """
+    return 2 ** math.ceil(math.log2(spec.signature.value_width / RUN))
 
 
 @cute.jit
@@ -66,13 +68,9 @@ def _dot(spec: AttentionSpec, arguments: Arguments, query: Int32, part: Int32) -
         row = sum(Int64(i) * stride for i, stride in zip(place, strides, strict=True))
         return at(getattr(arguments.at, name), dtype, row + Int64(column), RUN).load().to(Float32)
 
-    total = Float32(0.0)
-    for start in range(0, spec.signature.value_width, lanes * RUN):
-        column = start + part * RUN
-        inside = cutlass.min(column, sizes.value_width - RUN)
-        products = load("out", inside) * load("grad_out", inside)
-        run = products.reduce(cute.ReductionOp.ADD, 0.0, 0)
-        total += Float32(cutlass.select_(column == inside, run, Float32(0.0)))
+    inside = cutlass.min(part * RUN, sizes.value_width - RUN)
+    run = (load("out", inside) * load("grad_out", inside)).reduce(cute.ReductionOp.ADD, 0.0, 0)
+    total = Float32(cutlass.select_(part * RUN == inside, run, Float32(0.0)))
     for bit in range(lanes.bit_length() - 1):
         total += cute.arch.shuffle_sync_bfly(total, 1 << bit)
     return total
