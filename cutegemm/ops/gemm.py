@@ -262,8 +262,8 @@ class Gemm(Product):
 
 def _linear_as_gemm(x: Tensor, weight: Tensor, *rest: Any) -> Sequence[Tensor]:
     try:
-        if weight.dim() <= 2:
-            return GEMM.call((x, weight.t(), *rest))
+        if weight.dim() <= 2:  # torch's ONNX exporter fails on the transpose of a 1-D Parameter
+            return GEMM.call((x, weight.t() if weight.dim() == 2 else weight, *rest))
         refusal: Exception = ValueError("weight has no transpose")
     except (TypeError, ValueError) as error:
         refusal = error
