@@ -103,7 +103,7 @@ def products(m, x, target):
         "scaled batch": gemm(x, x.mT, alpha=0.3, activation="relu"),
         "unread c": gemm(x, m.w, c=x * math.nan, beta=0),
         "vectors": gemm(m.b, m.g),
-        "one row": linear(x, -m.b),
+        "one row": linear(x, m.b),
         "float32 terms": linear(x, m.w, m.b.float(), gamma=m.g[0].float(), activation="gelu_tanh"),
         "gated": cutegemm.gated_linear(x, *m.w.chunk(2), b_gate=m.b[:16], b_up=m.g[:16]),
         "mlp": cutegemm.mlp(x, m.w, m.up, m.b, m.g, residual=x),
@@ -174,7 +174,7 @@ def test_bfloat16_products_stay_bfloat16(autocast):
 
     dtype = torch.float32 if autocast else torch.bfloat16
     model, arguments = Calls(calls, dtype), inputs(3, 7, dtype)
-    proto = export(model, inputs(2, 5, dtype))
+    proto = export(model, inputs(2, 5, dtype), opset_version=22)  # the first with such a Conv
     assert types_of_products(proto) == {onnx.TensorProto.BFLOAT16}
     wanted = {name: x.float() for name, x in model(*arguments).items()}
     compare(evaluate(proto, arguments), wanted, torch.bfloat16)
@@ -259,7 +259,8 @@ def test_what_has_no_form_is_refused_by_name(name):
 
 @sweep
 def test_the_manuals_example_runs_and_the_import_loads_no_onnx(tmp_path):
-    example = (ROOT / "docs/deploy.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
+    section = (ROOT / "docs/deploy.md").read_text("utf-8").split("\n## ONNX\n")[1]
+    example = section.split("```python\n")[1].split("```")[0]
     first = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import cutegemm\n"
     first += "assert not [name for name in sys.modules if name.startswith('onnx')]\n"
     last = "torch.testing.assert_close(torch.from_numpy(y), model(x), rtol=0, atol=2**-9)"
