@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
@@ -82,7 +83,15 @@ def input_gradient(
 def weight_gradient(x: Tensor, grad: Tensor, window: Window, shape: Shape) -> Tensor:
     if 0 in map(example, grad.shape):
         return grad.new_zeros(shape)
-    return WEIGHT_GRADIENT.call((x, grad, *map(int, shape[2:]), *window.fields))[0]
+    (result,) = WEIGHT_GRADIENT.call((x, grad, *map(int, shape[2:]), *window.fields))
+    return _as_filters(result, int(shape[1]), int(shape[2]))
+
+
+def _as_filters(result: Tensor, channels: int, height: int) -> Tensor:
+    """View what `WeightGradient` returns as (filters, channels, height, width)."""
+    if result.dim() == 4:
+        return result
+    return result.narrow(2, 0, height * channels).unflatten(2, (height, channels)).transpose(1, 3)
 
 
 @dataclass(slots=True)
@@ -119,19 +128,30 @@ class WeightGradient(ConvProduct):
             raise ValueError(f"grad has shape {tuple(self.grad.shape)}, which is not the result's")
 
     def outputs(self) -> list[Output]:
-        """Where the height is folded into the channels, the result is laid out as that copy is."""
+        """Where the height is folded into the channels, the result is laid out as that copy is.
+
+        It is then (filters, width, pitch), since the kernel also writes each column's padding.
+        """
         shape = self.grad.shape[1], self.x.shape[1], *self.taps
         pixel, channels = Axis.plain(1, 0), int(self.x.shape[1])
         height, width = map(Motion.along, self.window, (pixel, pixel), self.taps)
         image = Image(pixel, height, width, Axis.plain(channels, 1))
         if convolution.choose_folds(image) != 1:
             return [channels_last(shape, self.x.dtype)]
-        pitch = convolution.column_pitch(image)
-        return [Output(shape, (self.taps_w * pitch, 1, channels, pitch), self.x.dtype)]
+        folded = shape[0], self.taps_w, convolution.column_pitch(image)
+        return [Output.row_major(folded, self.x.dtype)]
+
+    def as_result(self, filters: Tensor) -> Tensor:
+        """Give a gradient of the weight's shape that of the result."""
+        if len(shape := self.outputs()[0].shape) == 4:
+            return filters
+        columns = filters.transpose(1, 3).flatten(2)
+        return F.pad(columns, (0, shape[2] - columns.shape[2]))
 
     def reference(self) -> list[Tensor]:
-        x, shape = self.window.padded(wide(self.x)), self.outputs()[0].shape
-        return [conv2d_weight(x, shape, wide(self.grad), **self.window.in_torch)]
+        x = self.window.padded(wide(self.x))
+        shape = self.grad.shape[1], x.shape[1], *self.taps
+        return [self.as_result(conv2d_weight(x, shape, wide(self.grad), **self.window.in_torch))]
 
     def sources(self) -> dict[str, Source]:
         image = self.window.over(self.x, self.taps)
@@ -151,7 +171,7 @@ class WeightGradient(ConvProduct):
 
     def save(self, ctx: Any, needs: Any, outputs: list[Tensor]) -> None:
         ctx.save_for_backward(self.x, self.grad)
-        ctx.window = self.window
+        ctx.window, ctx.height = self.window, self.taps_h
 
     @classmethod
     def backward(cls, ctx: Any, needs: Any, *grads: Any) -> dict[str, Tensor | None]:
@@ -160,6 +180,7 @@ class WeightGradient(ConvProduct):
         (x, grad), (weight,) = ctx.saved_tensors, grads
         if weight is None:
             return {}
+        weight = _as_filters(weight, int(x.shape[1]), ctx.height)
         return {
             "x": input_gradient(conv, grad, weight, ctx.window, x.shape) if needs.x else None,
             "grad": conv(x, weight, ctx.window) if needs.grad else None,

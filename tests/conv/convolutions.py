@@ -62,7 +62,8 @@ class Layer(NamedTuple):
         result = self.in_torch(x.double(), weight := weight.double().requires_grad_())
         grad = integers(*result.shape, layout=self.layout, device=device, dtype=dtype)
         (exact,) = torch.autograd.grad(result, weight, grad.double())
-        return WeightGradient(x, grad, *self.taps, *self.fields), exact
+        call = WeightGradient(x, grad, *self.taps, *self.fields)
+        return call, call.as_result(exact)
 
 
 LAYERS = {

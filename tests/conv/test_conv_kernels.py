@@ -17,8 +17,12 @@ from cutegemm.runtime.compiler import compile_kernels
 from cutegemm.runtime.local import local_device
 from tests.conv.convolutions import LAYERS, Layer
 
-SAMPLED = {("dilated", "forward"), ("strided", "weight_gradient"), ("first layer", "forward")}
 PASSES = ("forward", "weight_gradient")
+SAMPLED = {
+    ("dilated", "forward"),
+    ("strided", "weight_gradient"),
+    *(("first layer", which) for which in PASSES),
+}
 
 
 @pytest.mark.parametrize(
