@@ -1,6 +1,7 @@
 """Tests marked `gpu` or `hopper` skip without one, or fail under CUTEGEMM_REQUIRE_GPU=1."""
 
 import pytest
+import torch
 from hypothesis import settings
 
 from cutegemm.gpu import gpu_required, missing_gpu
@@ -9,6 +10,13 @@ NO_GPU = "no GPU: "
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def settable_backend_flags():
+    """Importing torch's OpInfo samples freezes `torch.backends` for the tests that come after."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
 
 
 def pytest_runtest_setup(item):
